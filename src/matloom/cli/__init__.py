@@ -1,0 +1,70 @@
+"""The `matloom` command. Each subcommand is the function of the same name in the module of that name."""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+from matloom import __version__
+
+COMMANDS: tuple[str, ...] = ("info",)
+
+WRONG_USE = 2
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"matloom {__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Matrix multiplication at the hardware's limit, in every precision.
+
+    Example: matloom bench
+    """
+
+
+def build_app(commands: Sequence[str] = COMMANDS) -> typer.Typer:
+    """The application, holding `commands` only, so that one command does not pay for another's imports."""
+    app = typer.Typer(
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_root)
+    for name in commands:
+        app.command(name)(getattr(import_module(f"{__name__}.{name}"), name))
+    return app
+
+
+def _complaint(error: Exception) -> str | None:
+    """What to tell the user about an error of theirs or of their machine's; None for one of ours."""
+    # The class of usage errors is click's or typer's own, depending on typer's version.
+    if hasattr(error, "format_message"):
+        return str(error.format_message())
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return f"{error.filename}: {error.strerror}"
+    if isinstance(error, ValueError | OSError | ImportError | MemoryError):
+        return str(error) or type(error).__name__
+    return None
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command line and return its exit status. Wrong use gives 2, and one line on stderr."""
+    words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    app = build_app(words[:1] if words[0] in COMMANDS else COMMANDS)
+    try:
+        return app(words, prog_name="matloom", standalone_mode=False) or 0
+    except Exception as error:
+        complaint = _complaint(error)
+        if complaint is None:
+            raise
+        print("matloom:", " ".join(complaint.split()), file=sys.stderr)
+        return WRONG_USE

@@ -1,0 +1,67 @@
+"""What the commands share in printing: the `--json` option, tables and progress bars."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Annotated
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
+
+_UNBOUNDED_WIDTH = 1000
+
+
+def console() -> Console:
+    """Standard output, on which strings stay text. Tables sent to a file or a pipe are not folded."""
+    screen = Console(markup=False, highlight=False, emoji=False)
+    if not screen.is_terminal:
+        screen.width = _UNBOUNDED_WIDTH
+    return screen
+
+
+def print_json(document: object) -> None:
+    print(json.dumps(document, indent=2, allow_nan=False))
+
+
+def table(
+    title: str, headers: Sequence[str], rows: Iterable[Sequence[str | Text]], *, text_columns: int = 1
+) -> Table:
+    """A table whose first `text_columns` are aligned left, and the others, numbers, right."""
+    result = Table(
+        title=Text(title, style="bold") if title else None,
+        title_justify="left",
+        box=box.SIMPLE_HEAD,
+        show_header=any(headers),
+        show_edge=False,
+        pad_edge=False,
+        collapse_padding=True,
+    )
+    for index, header in enumerate(headers):
+        result.add_column(Text(header), justify="left" if index < text_columns else "right", overflow="fold")
+    for row in rows:
+        result.add_row(*(Text(cell) if isinstance(cell, str) else cell for cell in row))
+    return result
+
+
+def progress_bar() -> Progress:
+    """A bar on stderr that shows on terminals only, and is redrawn by `update(..., refresh=True)`.
+
+    It has no drawing thread, which would take a core from the work that is being timed.
+    """
+    errors = Console(stderr=True)
+    return Progress(
+        BarColumn(bar_width=20),
+        TaskProgressColumn(),
+        TimeElapsedColumn(),
+        TextColumn("{task.description}", markup=False),
+        console=errors,
+        transient=True,
+        auto_refresh=False,
+        redirect_stdout=False,
+        disable=not errors.is_terminal,
+    )
