@@ -1,0 +1,76 @@
+"""This machine's measured limits, as `matloom bench limits` saves them and `local` reads them."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+_VERSION = 1
+_MEASURING_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What `threads` threads of this processor reach together.
+
+    `peaks` maps a precision (`float64`, `float32`, `bfloat16`, `float16`, `int8`) to operations per
+    second, a multiply-add counting as two; `float32` is required. `bandwidth` is bytes per second
+    read from main memory.
+    """
+
+    cpu: str
+    threads: int
+    peaks: dict[str, float]
+    bandwidth: float
+
+    def __post_init__(self) -> None:
+        figures = [self.threads, self.bandwidth, self.peaks.get("float32", 0), *self.peaks.values()]
+        if not all(math.isfinite(figure) and figure > 0 for figure in figures):
+            raise ValueError(f"limits need a positive thread count, bandwidth and float32 peak: {self}")
+
+
+def limits_path() -> Path:
+    from matloom.jit import cache
+
+    return Path(cache.directory()) / "limits.json"
+
+
+def save_limits(limits: Limits) -> Path:
+    """Store `limits` for the planner, atomically, and return where."""
+    path = limits_path()
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile("w", dir=path.parent, suffix=".tmp", delete=False) as file:
+        json.dump({"version": _VERSION, **asdict(limits)}, file, indent=1)
+    os.replace(file.name, path)
+    return path
+
+
+def load_limits() -> Limits | None:
+    """The saved limits, or None if they are absent, damaged or of another version."""
+    try:
+        record = json.loads(limits_path().read_bytes())
+        return Limits(**record) if record.pop("version") == _VERSION else None
+    except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        return None
+
+
+def measured_limits() -> Limits:
+    """The saved limits, measured first if there are none."""
+    if limits := load_limits():
+        return limits
+    # The benchmark sits above the planner, so it runs as a command rather than an import.
+    command = [sys.executable, "-m", "matloom", "bench", "limits"]
+    try:
+        run = subprocess.run(command, capture_output=True, text=True, timeout=_MEASURING_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise OSError("`matloom bench limits` did not finish; run it by itself to see why") from None
+    if limits := load_limits():
+        return limits
+    cause = (run.stderr.strip().splitlines() or [f"nothing was saved in {limits_path()}"])[-1]
+    raise OSError(f"could not measure this machine with `matloom bench limits`: {cause}")
