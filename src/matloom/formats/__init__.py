@@ -1,0 +1,7 @@
+"""Packed weights: the number formats, their layout, and the file that stores them."""
+
+from matloom.formats.layout import GROUP_SIZE, PANEL_ROWS, VERSION, Format
+from matloom.formats.registry import FORMATS, get_format
+from matloom.formats.weights import Weights
+
+__all__ = ["FORMATS", "GROUP_SIZE", "PANEL_ROWS", "VERSION", "Format", "Weights", "get_format"]

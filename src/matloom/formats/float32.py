@@ -1,0 +1,12 @@
+"""float32: each code is the bits of one weight."""
+
+import numpy as np
+
+from matloom.formats.layout import Format, Parts, by_row
+
+
+def decode(parts: Parts) -> np.ndarray:
+    return by_row(parts["codes"]).view(np.float32)
+
+
+FORMAT = Format("float32", np.int32, columns_per_code=1, decode=decode)
