@@ -1,0 +1,87 @@
+"""From LLVM IR to assembly for any processor, or to loaded machine code for this one."""
+
+import hashlib
+import os
+import threading
+from functools import cache as memoized
+from typing import Any, NamedTuple
+
+import llvmlite.binding as llvm
+
+from matloom.jit import cache
+
+_RECIPE = "O2 scalar"  # Part of the cache key: change it along with `_optimized`.
+
+# A fork waits for a compile in another thread, so that the child never inherits LLVM halfway through one.
+_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit
+    )  # type: ignore[attr-defined]
+
+
+class Machine(NamedTuple):
+    """A processor as LLVM names it. `tuning` steers scheduling only, and enables no instruction."""
+
+    triple: str
+    cpu: str = ""
+    features: str = ""
+    tuning: str = ""
+
+
+@memoized
+def _initialize() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
+
+
+def _target_machine(machine: Machine, jit: bool) -> Any:
+    _initialize()
+    return llvm.Target.from_triple(machine.triple).create_target_machine(
+        cpu=machine.cpu, features=machine.features, opt=2, codemodel="jitdefault" if jit else "small", jit=jit
+    )
+
+
+def _optimized(text: str, machine: Machine, target_machine: Any) -> Any:
+    tuning = f'"tune-cpu"="{machine.tuning}"' if machine.tuning else ""
+    # Without builtins no loop turns into a call to the C library.
+    attributes = f'nounwind "no-builtins" "min-legal-vector-width"="512" {tuning}'
+    module = llvm.parse_assembly(f"{text}\nattributes #0 = {{ {attributes} }}")
+    module.triple, module.data_layout = target_machine.triple, str(target_machine.target_data)
+    module.verify()
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    # Kernels spell out their own vectors and unrolling.
+    options.loop_vectorization = options.slp_vectorization = False
+    options.loop_unrolling = options.loop_interleaving = False
+    passes = llvm.create_pass_builder(target_machine, options)
+    passes.getModulePassManager().run(module, passes)
+    return module
+
+
+def assembly(text: str, machine: Machine) -> str:
+    with _lock:
+        target_machine = _target_machine(machine, jit=False)
+        return str(target_machine.emit_assembly(_optimized(text, machine, target_machine)))
+
+
+def load(text: str, machine: Machine, name: str) -> int:
+    """Compile a module, or fetch it from the cache, and give the address of its function `name`."""
+    key = hashlib.sha256(f"{_RECIPE} {llvm.llvm_version_info} {machine}\n{text}".encode()).hexdigest()[:40]
+    with _lock:
+        target_machine = _target_machine(machine, jit=True)
+        machine_code = cache.read(key)
+        if machine_code is None:
+            machine_code = target_machine.emit_object(_optimized(text, machine, target_machine))
+            cache.write(key, machine_code)
+        empty = llvm.parse_assembly("")
+        empty.triple = target_machine.triple
+        engine = llvm.create_mcjit_compiler(empty, target_machine)
+        engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
+        engine.finalize_object()
+        address = int(engine.get_function_address(name))
+        # Never unloaded: worker threads may still be in this code while the interpreter exits.
+        engine.detach()
+        if not address:
+            raise LookupError(f"the module has no function {name}")
+        return address
