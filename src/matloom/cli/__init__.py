@@ -9,7 +9,10 @@ import typer
 
 from matloom import __version__
 
-COMMANDS: tuple[str, ...] = ("info",)
+COMMANDS: tuple[str, ...] = (
+    "bench",
+    "info",
+)
 
 WRONG_USE = 2
 

@@ -1,0 +1,155 @@
+"""Runs cases: sets everybody's threads, checks each result, times the entrants in turns, makes the row."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from matloom.bench import limits, machine, peers, suites, timing
+from matloom.bench.cases import Case, Contest, Options
+from matloom.bench.checks import WrongResult
+from matloom.bench.results import Peer, Results, Roof, Row
+from matloom.bench.timing import Entrant
+
+Progress = Callable[[int, int, str], None]  # cases done, cases in all, the next one's label
+
+
+@dataclass(frozen=True)
+class _Checked:
+    entrant: Entrant
+    error: float
+    seconds: float
+
+
+class Run:
+    """The selected cases of some suites. `groups()` measures them into `results`."""
+
+    def __init__(self, names: Sequence[str], options: Options) -> None:
+        self._options = options
+        offered = [(name, case) for name in names for case in suites.load(name).cases(options)]
+        # Cases are dropped as they finish, and with them the operands that they share.
+        self._waiting = deque((name, case) for name, case in offered if options.selects(case))
+        if not self._waiting:
+            example = f", such as {offered[0][1].label!r}" if offered else ""
+            raise ValueError(
+                f"no row of {' or '.join(names)} matches; --only takes words of a label{example}"
+            )
+        created = datetime.now(UTC).isoformat(timespec="seconds")
+        self.results = Results(created=created, machine=machine.describe())
+
+    def groups(self, progress: Progress = lambda done, total, label: None) -> Iterator[list[Row]]:
+        """Measure every case, and yield each table's rows as soon as it is complete."""
+        total, rows = len(self._waiting), []
+        while self._waiting:
+            progress(total - len(self._waiting), total, self._waiting[0][1].label)
+            suite, case = self._waiting.popleft()
+            measured = self._measure(suite, case)
+            self.results.rows.extend(measured)
+            rows += measured
+            if rows and not (self._waiting and self._waiting[0][1].group == case.group):
+                yield rows
+                rows = []
+
+    def _measure(self, suite: str, case: Case) -> list[Row]:
+        with peers.equal_threads(case.threads):
+            try:
+                contest = case.prepare()
+                if isinstance(contest, list):
+                    return contest
+                if isinstance(contest, Roof):
+                    self.results.limits.append(contest)
+                    return _limit_rows(suite, case, contest)
+                roof = self._roof(case.device, case.threads)
+                return [self._contest_row(suite, case, contest, roof)]
+            except WrongResult as wrong:
+                self.results.failures.append(f"{case.label}, {case.threads} threads: {wrong}")
+                return []
+
+    def _roof(self, device: str, threads: int) -> Roof:
+        for roof in self.results.limits:
+            if (roof.device, roof.threads) == (device, threads):
+                return roof
+        self.results.limits.append(limits.measure(device, threads))
+        return self.results.limits[-1]
+
+    def _contest_row(self, suite: str, case: Case, contest: Contest, roof: Roof) -> Row:
+        ours, *rivals = contest.entrants
+        checked = [_check(ours, contest)]
+        for rival in rivals:
+            try:
+                checked.append(_check(rival, contest))
+            except (WrongResult, RuntimeError, TypeError, MemoryError) as error:
+                cause = str(error).partition("\n")[0]
+                self.results.notes.append(f"{rival.name} is left out of {case.label}: {cause}")
+        own_times, *rival_times = timing.race(
+            [each.entrant for each in checked],
+            [each.seconds for each in checked],
+            timing.QUICK if self._options.quick else timing.THOROUGH,
+            threaded=case.threads > 1 and case.device == "cpu",
+            stopwatch=contest.stopwatch,
+        )
+        seconds, spread = timing.median_and_spread(own_times)
+        bound, least_seconds = binding_limit(contest, roof)
+        return Row(
+            suite=suite,
+            group=case.group,
+            label=case.label,
+            threads=case.threads,
+            device=case.device,
+            dtype=case.dtype,
+            seconds=seconds,
+            spread=spread,
+            flops=contest.flops,
+            bytes=contest.bytes,
+            error=checked[0].error,
+            bound=bound,
+            share=least_seconds / seconds if bound else None,
+            peers=[_peer(*pair, own_times) for pair in zip(checked[1:], rival_times, strict=True)],
+            details=contest.details,
+        )
+
+
+def _limit_rows(suite: str, case: Case, roof: Roof) -> list[Row]:
+    """What the device does in one second at each of its limits."""
+    row = functools.partial(
+        Row, suite=suite, group=case.group, threads=roof.threads, device=roof.device, seconds=1.0
+    )
+    peaks = [row(label=f"{name} peak", dtype=name, flops=peak) for name, peak in roof.peaks.items()]
+    return [*peaks, row(label="memory bandwidth", bytes=roof.bandwidth)]
+
+
+def _check(entrant: Entrant, contest: Contest) -> _Checked:
+    with entrant.setting():
+        start = time.perf_counter()
+        result = entrant.call()
+        seconds = time.perf_counter() - start
+    # On one thread, the reference's BLAS leaves no pool spinning.
+    with peers.blas_threads(1):
+        return _Checked(entrant, (entrant.check or contest.check)(result), seconds)
+
+
+def _peer(checked: _Checked, times: Sequence[float], own_times: Sequence[float]) -> Peer:
+    # A peer far behind runs fewer rounds.
+    ratio, spread = timing.median_and_spread([t / own for t, own in zip(times, own_times, strict=False)])
+    return Peer(
+        name=checked.entrant.name,
+        seconds=timing.median_and_spread(times)[0],
+        ratio=ratio,
+        spread=spread,
+        error=checked.error,
+        estimated=checked.entrant.work < 1,
+    )
+
+
+def binding_limit(contest: Contest, roof: Roof) -> tuple[str | None, float]:
+    """The limit that allows this work the least speed, and the seconds that it takes at that limit."""
+    floors = {}
+    if contest.precision in roof.peaks:
+        floors["compute"] = contest.flops / roof.peaks[contest.precision]
+    if contest.cold:
+        floors["bandwidth"] = contest.bytes / roof.bandwidth
+    return max(floors.items(), key=lambda floor: floor[1], default=(None, 0.0))

@@ -1,0 +1,49 @@
+"""The suites. To add one, write a module here and give it a line in SUITES.
+
+A suite's module has
+- `cases(options: Options) -> Iterable[Case]`, which is quick: the work goes in each case's `prepare`;
+- optionally `tables(rows: list[Row]) -> Iterable[Table]`, which lays out the rows of one group.
+
+The details that the report's charts need from a suite are listed in `results.CHARTED_DETAILS`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from matloom.bench.results import Row
+    from matloom.bench.tables import Table
+
+
+@dataclass(frozen=True)
+class Suite:
+    summary: str
+    takes: tuple[str, ...] = ()  # which of "NAME", "--shape" and "--seed" it has a use for
+
+
+SUITES: dict[str, Suite] = {
+    "limits": Suite("this machine's arithmetic peaks and memory bandwidth"),
+    "ladder": Suite("one product, from three loops to the engine"),
+    "matmul": Suite("products in every dtype and layout", takes=("--shape",)),
+    "linear": Suite("dense layers on packed weights, by format and batch", takes=("--shape",)),
+    "sweep": Suite("products of random shapes, and the worst ten", takes=("--seed",)),
+}
+
+
+def load(name: str) -> ModuleType:
+    if name not in SUITES:
+        raise ValueError(f"unknown suite {name!r}; choose from {', '.join(SUITES)}")
+    return import_module(f"{__name__}.{name}")
+
+
+def tables(rows: list[Row]) -> Iterable[Table]:
+    """The tables for the rows of one group."""
+    from matloom.bench.tables import standard_table
+
+    suite = load(rows[0].suite)
+    return suite.tables(rows) if hasattr(suite, "tables") else [standard_table(rows)]

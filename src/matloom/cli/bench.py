@@ -1,0 +1,140 @@
+"""`matloom bench`: measure this machine, beside the libraries that are installed."""
+
+import re
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from matloom.bench.suites import SUITES
+from matloom.cli.output import JsonOption, console, print_json, progress_bar, table
+
+if TYPE_CHECKING:
+    from matloom.bench.harness import Run
+
+WRONG_RESULT = 1
+INTERRUPTED = 130
+
+_HEADLINE_SUITES = ("ladder", "matmul")
+_MOST_ELEMENTS = 2**34
+_SUITE_HELP = "; ".join(f"{name}: {suite.summary}" for name, suite in SUITES.items())
+_LEGEND = (
+    "vs: matloom's speed over the peer's, so above 1 is faster; ~: a slow peer, timed on part of the work.\n"
+    "of limit: the share of this machine's arithmetic peak or memory bandwidth, whichever binds."
+)
+
+
+def bench(
+    suite: Annotated[str | None, typer.Argument(metavar="[SUITE]", help=f"{_SUITE_HELP}.")] = None,
+    subject: Annotated[
+        str | None, typer.Argument(metavar="[NAME]", help="What to measure, for a suite that takes a name.")
+    ] = None,
+    shape: Annotated[
+        list[str] | None,
+        typer.Option(metavar="MxKxN", help="Time your own (M,K) by (K,N); for linear, M is the batch."),
+    ] = None,
+    dtype: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Only this dtype, or weight format.")
+    ] = None,
+    threads: Annotated[
+        list[int] | None, typer.Option(metavar="N", help="This thread count, in place of one and all.")
+    ] = None,
+    only: Annotated[
+        list[str] | None, typer.Option(metavar="TEXT", help="Only rows whose label has all these words.")
+    ] = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Shorter rounds, and headline rows only.")] = False,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="The seed of the sweep's shapes.")] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Also save the results, as JSON.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Check and time matloom beside NumPy, PyTorch and ONNX Runtime, where installed.
+
+    With no suite: the ladder and the headline products. --shape, --dtype, --threads and --only repeat.
+
+    Example: matloom bench matmul --shape 512x768x3072 --dtype bfloat16 --threads 2
+    """
+    import matloom
+    from matloom.bench import operands, peers, storage, suites
+    from matloom.bench.cases import Options
+    from matloom.bench.harness import Run
+
+    chosen = bool(shape or dtype or only)
+    names = [suite] if suite is not None else ["matmul"] if shape or dtype else list(_HEADLINE_SUITES)
+    suites.load(names[0])
+    for option, given in (("NAME", subject), ("--shape", shape), ("--seed", seed)):
+        if given is not None and not any(option in SUITES[name].takes for name in names):
+            raise ValueError(f"the {names[-1]} suite takes no {option}")
+    for count in threads or ():
+        with peers.own_threads(count):  # refuses a bad count, and says what is allowed
+            pass
+    options = Options(
+        threads=tuple(sorted(set(threads or (1, matloom.get_threads())))),
+        all_threads=matloom.get_threads(),
+        quick=quick or (suite is None and not chosen),
+        only=tuple(only or ()),
+        shapes=tuple(map(_parse_shape, shape or ())),
+        dtypes=tuple(dict.fromkeys(map(operands.full_name, dtype or ()))),
+        seed=seed or 0,
+        subject=subject,
+    )
+    if output:
+        storage.check_writable(output)
+    run = Run(names, options)
+    finished = measure(run, show_tables=not as_json)
+    if as_json:
+        print_json(storage.to_document(run.results))
+    if output and (finished or (run.results.rows and not output.exists())):
+        storage.save_results(run.results, output)
+    if not finished:
+        raise typer.Exit(INTERRUPTED)
+    if run.results.failures:
+        raise typer.Exit(WRONG_RESULT)
+
+
+def measure(run: "Run", *, show_tables: bool) -> bool:
+    """Carry out `run` under a progress bar. False if the user interrupted it."""
+    from matloom.bench import machine, suites
+
+    screen, finished = console(), True
+    if show_tables:
+        screen.print(machine.one_line(run.results.machine))
+    with progress_bar() as bar:
+        task = bar.add_task("")
+
+        def advance(done: int, total: int, label: str) -> None:
+            bar.update(task, completed=done, total=total, description=label, refresh=True)
+
+        try:
+            for rows in run.groups(advance):
+                if show_tables:
+                    bar.stop()
+                    for each in suites.tables(rows):
+                        screen.print()
+                        screen.print(
+                            table(each.title, each.headers, each.rows, text_columns=each.text_columns)
+                        )
+                        if each.note:
+                            screen.print(each.note)
+                    bar.start()
+        except KeyboardInterrupt:
+            finished = False
+    if show_tables and any(row.peers for row in run.results.rows):
+        screen.print(f"\n{_LEGEND}", style="dim")
+    for note in run.results.notes:
+        print(f"note: {note}", file=sys.stderr)
+    for failure in run.results.failures:
+        print(f"matloom: WRONG RESULT, not timed: {failure}", file=sys.stderr)
+    return finished
+
+
+def _parse_shape(text: str) -> tuple[int, int, int]:
+    match = re.fullmatch(r"[x×,*]".join([r"\s*([0-9]{1,12})\s*"] * 3), text, re.IGNORECASE)
+    m, k, n = map(int, match.groups()) if match else (0, 0, 0)
+    if not (m and k and n):
+        raise ValueError(f"--shape takes three positive sizes, as in 512x768x3072, not {text!r}")
+    if max(m * k, k * n, m * n) > _MOST_ELEMENTS:
+        raise ValueError(f"--shape {text} has a matrix of more than 2^34 elements")
+    return m, k, n
