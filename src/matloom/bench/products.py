@@ -121,7 +121,10 @@ def _rows_worth_timing(library: _Library, a: np.ndarray, b: np.ndarray) -> int |
     """How many of `a`'s rows to give a library that turns out to run a plain loop; None for all."""
     stack = math.prod(np.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
     row_flops = 2 * stack * a.shape[-1] * b.shape[-1]
-    if library.name != NUMPY:  # NumPy has no tuned kernel for these dtypes
+    if library.name == NUMPY:
+        if a.dtype.isbuiltin != 1:  # ml_dtypes' floats are copied to float32, and go to the BLAS
+            return None
+    else:
         if a.shape[-2] <= _TRIAL_ROWS:
             return None
         left, right = library.adopt(a[..., :_TRIAL_ROWS, :]), library.adopt(b[..., :512])
