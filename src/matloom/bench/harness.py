@@ -63,20 +63,25 @@ class Run:
                 if isinstance(contest, Roof):
                     self.results.limits.append(contest)
                     return _limit_rows(suite, case, contest)
-                roof = self._roof(case.device, case.threads)
-                return [self._contest_row(suite, case, contest, roof)]
+                return [self._contest_row(suite, case, contest)]
             except WrongResult as wrong:
                 self.results.failures.append(f"{case.label}, {case.threads} threads: {wrong}")
                 return []
 
-    def _roof(self, device: str, threads: int) -> Roof:
-        for roof in self.results.limits:
-            if (roof.device, roof.threads) == (device, threads):
-                return roof
-        self.results.limits.append(limits.measure(device, threads))
-        return self.results.limits[-1]
+    def _share_of_limit(
+        self, case: Case, contest: Contest, seconds: float
+    ) -> tuple[str | None, float | None]:
+        known = self.results.limits
+        places = [(roof.device, roof.threads) for roof in known] + [(case.device, case.threads)]
+        index = places.index(places[-1])
+        if index == len(known):
+            known.append(limits.measure(case.device, case.threads))
+        if binding_limit(contest, known[index])[1] > seconds:  # the probes met a slow moment
+            known[index] = limits.higher(known[index], limits.measure(case.device, case.threads))
+        bound, least_seconds = binding_limit(contest, known[index])
+        return bound, least_seconds / seconds if bound else None
 
-    def _contest_row(self, suite: str, case: Case, contest: Contest, roof: Roof) -> Row:
+    def _contest_row(self, suite: str, case: Case, contest: Contest) -> Row:
         ours, *rivals = contest.entrants
         checked = [_check(ours, contest)]
         for rival in rivals:
@@ -93,7 +98,7 @@ class Run:
             stopwatch=contest.stopwatch,
         )
         seconds, spread = timing.median_and_spread(own_times)
-        bound, least_seconds = binding_limit(contest, roof)
+        bound, share = self._share_of_limit(case, contest, seconds)
         return Row(
             suite=suite,
             group=case.group,
@@ -107,7 +112,7 @@ class Run:
             bytes=contest.bytes,
             error=checked[0].error,
             bound=bound,
-            share=least_seconds / seconds if bound else None,
+            share=share,
             peers=[_peer(*pair, own_times) for pair in zip(checked[1:], rival_times, strict=True)],
             details=contest.details,
         )
@@ -150,6 +155,7 @@ def binding_limit(contest: Contest, roof: Roof) -> tuple[str | None, float]:
     floors = {}
     if contest.precision in roof.peaks:
         floors["compute"] = contest.flops / roof.peaks[contest.precision]
-    if contest.cold:
+    # With no peak for its arithmetic, nothing says that bandwidth is what binds a product.
+    if contest.cold and (floors or not contest.flops):
         floors["bandwidth"] = contest.bytes / roof.bandwidth
     return max(floors.items(), key=lambda floor: floor[1], default=(None, 0.0))

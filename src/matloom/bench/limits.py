@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import dataclasses
 import functools
 import operator
 import threading
@@ -15,17 +16,20 @@ import numpy as np
 from matloom import jit
 from matloom.bench import machine, timing
 from matloom.bench.results import Roof
+from matloom.cpu import targets
 from matloom.jit import vectors
 
 ROUNDS = 5
 
 _CHAINS = 12  # independent sums: enough to hide an instruction's latency, few enough for 16 registers
-_STEPS = 2_000_000
+_STEPS = 1_000_000
+_WAKING_STEPS = 100 * _STEPS  # a scheduler may need tenths of a second to give each thread a core
 _LINE = 64
 _STREAMS = (1, 2, 4, 8)  # processors differ in how many places they can best read at once
 _PREFETCH_BYTES = 1024
 
 Probe = Callable[[int, int], None]  # an address, and a count of steps or bytes
+Step = Callable[[jit.Builder, jit.Value, jit.Value], jit.Value]
 
 
 def arithmetic_for(dtype: str) -> str | None:
@@ -34,7 +38,7 @@ def arithmetic_for(dtype: str) -> str | None:
         return "int8"
     if "float" not in dtype:
         return None
-    return "float64" if dtype == "float64" else "float32"
+    return dtype if dtype in _arithmetic_probes() else "float32"
 
 
 def measure(device: str, threads: int, rounds: int = ROUNDS) -> Roof:
@@ -60,6 +64,8 @@ def measure(device: str, threads: int, rounds: int = ROUNDS) -> Roof:
         zeros = [np.zeros(4096, np.uint8) for _ in range(threads)]
         # Filled by the pool, so that pages are spread over the memory of the cores that read them.
         memory = list(pool.map(lambda _: np.ones(share + _LINE, np.uint8), range(threads)))
+        if threads > 1:
+            together(_arithmetic_probes()["float32"][0], zeros, _WAKING_STEPS)
         peaks: dict[str, float] = {}
         bandwidth = 0.0
         for _ in range(rounds):
@@ -72,15 +78,20 @@ def measure(device: str, threads: int, rounds: int = ROUNDS) -> Roof:
     return Roof(threads=threads, peaks=peaks, bandwidth=bandwidth)
 
 
+def higher(first: Roof, second: Roof) -> Roof:
+    peaks = {name: max(peak, second.peaks[name]) for name, peak in first.peaks.items()}
+    return dataclasses.replace(first, peaks=peaks, bandwidth=max(first.bandwidth, second.bandwidth))
+
+
 def _compiled(write_body: Callable[[jit.Builder, jit.Pointer, jit.Value], None]) -> Probe:
     code = jit.Builder()
     with code.function("probe", [jit.PTR, jit.I64]) as (address, count):
         write_body(code, address, count)
     signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
-    return signature(jit.load(code.text(), machine.compiler_target(), "probe"))
+    return signature(jit.load(code.text(), targets.current().machine, "probe"))
 
 
-def _chains_probe(of: jit.Type, step: Callable[[jit.Builder, jit.Value, jit.Value], jit.Value]) -> Probe:
+def _chains_probe(of: jit.Type, step: Step) -> Probe:
     """Applies `step(code, sum, factor)` over and over to sums that never leave their registers."""
 
     def body(code: jit.Builder, address: jit.Pointer, steps: jit.Value) -> None:
@@ -99,12 +110,35 @@ def _chains_probe(of: jit.Type, step: Callable[[jit.Builder, jit.Value, jit.Valu
 @functools.cache
 def _arithmetic_probes() -> dict[str, tuple[Probe, int]]:
     """For each precision, a probe and the operations in one of its steps."""
-    probes = {}
-    for name, element in (("float64", jit.F64), ("float32", jit.F32)):
-        lanes = machine.vector_bytes() // element.size
-        probe = _chains_probe(element.vector(lanes), lambda code, total, x: code.fma(total, x, x))
-        probes[name] = probe, 2 * lanes * _CHAINS
-    return probes
+    target = targets.current()
+
+    def multiply_add(code: jit.Builder, total: jit.Value, x: jit.Value) -> jit.Value:
+        return code.fma(total, x, x)
+
+    def dot(name: str) -> Step:
+        return lambda code, total, x: getattr(target, name)(code, total, total, x)
+
+    def byte_pairs(code: jit.Builder, total: jit.Value, x: jit.Value) -> jit.Value:
+        return target.byte_pairs(code, total, x).view(jit.I32)
+
+    def bfloat_dot(code: jit.Builder, total: jit.Value, x: jit.Value) -> jit.Value:
+        return target.bfloat_dot(code, total, x.view(jit.I32), x.view(jit.I32))
+
+    # A lane's type, the step, and the products that it takes in each lane.
+    steps: dict[str, tuple[jit.Type, Step, int]] = {
+        "float64": (jit.F64, multiply_add, 1),
+        "float32": (jit.F32, multiply_add, 1),
+    }
+    if target.has("bfloat_dot"):
+        steps["bfloat16"] = (jit.F32, bfloat_dot, 2)
+    if quad_dots := [name for name in ("mixed_quad_dot", "signed_quad_dot") if target.has(name)]:
+        steps["int8"] = (jit.I32, dot(quad_dots[0]), 4)
+    elif target.has("byte_pairs"):
+        steps["int8"] = (jit.I32, byte_pairs, 4)
+    return {
+        name: (_chains_probe(lane.vector(target.lanes(lane)), step), 2 * each * target.lanes(lane) * _CHAINS)
+        for name, (lane, step, each) in steps.items()
+    }
 
 
 @functools.cache

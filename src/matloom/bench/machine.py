@@ -5,30 +5,22 @@ from __future__ import annotations
 import platform
 from importlib import metadata
 
-import llvmlite.binding as llvm
-
 import matloom
-from matloom import jit
 from matloom.bench.results import Machine
 from matloom.bench.tables import plural
+from matloom.cpu import host, targets
+from matloom.gpu import devices
 
 _PACKAGES = ("numpy", "llvmlite", "ml_dtypes", "torch", "triton", "onnxruntime")
-_LEAST_UNCACHED_BYTES = 128 << 20
-
-
-def compiler_target() -> jit.Machine:
-    return jit.Machine(
-        llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
-    )
-
-
-def vector_bytes() -> int:
-    return 32
+_LEAST_UNCACHED_BYTES, _MOST_UNCACHED_BYTES = 128 << 20, 1 << 30
+_CORES_IN_A_CLUSTER = 8
 
 
 def uncached_bytes() -> int:
     """A size of data that comes from main memory each time it is read through."""
-    return _LEAST_UNCACHED_BYTES
+    # Large processors have a last-level cache for each cluster of cores.
+    clusters = -(-host.cores() // _CORES_IN_A_CLUSTER)
+    return min(max(4 * host.caches().l3 * clusters, _LEAST_UNCACHED_BYTES), _MOST_UNCACHED_BYTES)
 
 
 def _versions() -> dict[str, str]:
@@ -42,12 +34,15 @@ def _versions() -> dict[str, str]:
 
 
 def describe() -> Machine:
+    target = targets.current()
     return Machine(
-        cpu=llvm.get_host_cpu_name(),
-        target="native",
+        cpu=f"{host.cpu_name()} ({host.microarchitecture()})",
+        target=target.name + " (emulated)" * target.emulated,
         threads=matloom.get_threads(),
         system=f"{platform.system()} {platform.machine()}",
+        caches={level.upper(): size for level, size in host.caches()._asdict().items()},
         versions=_versions(),
+        gpus=[gpu.name for gpu in devices.list_devices()],
     )
 
 

@@ -29,7 +29,7 @@ _ALIASES = {
 }
 
 _FRESH_VALUES = 1_000_003  # a prime, so that repeating them lines up with no row length
-_MOST_FLOPS_IN_A_PASS = 8e9
+_MOST_FLOPS_IN_A_PASS = 4e9
 
 
 def full_name(dtype: str) -> str:

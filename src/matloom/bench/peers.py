@@ -45,7 +45,7 @@ def as_tensor(array: np.ndarray) -> Any:
 
 @functools.cache
 def _blas() -> Any:
-    return threadpoolctl.ThreadpoolController().select(user_api="blas")
+    return threadpoolctl.ThreadpoolController().select(internal_api=["openblas", "mkl", "blis", "flexiblas"])
 
 
 def blas_threads(count: int) -> AbstractContextManager[Any]:

@@ -95,6 +95,8 @@ def race(
         slow = bool(own) and own[0] * entrants[index].work > 4 * effort.turn_seconds
         return slow and own[0] > _HOPELESS * min(first)
 
+    # Cores that have slept take a while to come back, and so a turn on several is longer.
+    turn_seconds = effort.turn_seconds * (3 if threaded else 1)
     end = time.perf_counter() + effort.case_seconds
     collecting = gc.isenabled()
     gc.disable()
@@ -110,9 +112,7 @@ def race(
                 if threaded and len(entrants) > 1:
                     let_pools_sleep()
                 with entrant.setting():
-                    times[index].append(
-                        fastest_call(entrant.call, effort.turn_seconds, stopwatch) / entrant.work
-                    )
+                    times[index].append(fastest_call(entrant.call, turn_seconds, stopwatch) / entrant.work)
     finally:
         if collecting:
             gc.enable()

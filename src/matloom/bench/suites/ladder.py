@@ -11,13 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from matloom import jit
-from matloom.bench import machine, rungs
+from matloom.bench import rungs
 from matloom.bench import tables as text
 from matloom.bench.cases import Case, Contest, Options
 from matloom.bench.checks import ExactProduct, tolerance_for
 from matloom.bench.products import make_operands, product_contest
 from matloom.bench.results import Row
 from matloom.bench.timing import Entrant
+from matloom.cpu import targets
 
 SIDE = 1024
 
@@ -51,12 +52,12 @@ def cases(options: Options) -> Iterator[Case]:
 
 def compile_rung(rung: Rung, side: int, threads: int) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
     """A function that multiplies two `side`×`side` matrices, with a band of rows for each thread."""
-    code = jit.Builder()
+    code, target = jit.Builder(), targets.current()
     with code.function("rung", [jit.PTR] * 4 + [jit.I64]) as (*pointers, rows):
         matrices = rungs.Matrices(*(pointer.pointer(jit.F32) for pointer in pointers))
-        rung(code, matrices, rows, side, machine.vector_bytes() // 4)
+        rung(code, matrices, rows, side, target.lanes(jit.F32))
     signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4, ctypes.c_int64)
-    kernel = signature(jit.load(code.text(), machine.compiler_target(), "rung"))
+    kernel = signature(jit.load(code.text(), target.machine, "rung"))
     band = -(-side // threads // rungs.TILE_ROWS) * rungs.TILE_ROWS
     scratches = {top: np.empty((rungs.BLOCK_DEPTH, side), np.float32) for top in range(0, side, band)}
     pool = ThreadPoolExecutor(threads)  # compiled code runs without the GIL
