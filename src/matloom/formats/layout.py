@@ -69,7 +69,7 @@ def aligned_empty(spec: ArraySpec) -> np.ndarray:
 
 
 def aligned_copy(array: np.ndarray) -> np.ndarray:
-    copy = aligned_empty(ArraySpec(array.shape, array.dtype))
+    copy = aligned_empty(ArraySpec(array.shape, array.dtype.newbyteorder("=")))
     copy[...] = array
     return copy
 

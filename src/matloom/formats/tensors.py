@@ -23,7 +23,8 @@ def import_torch() -> ModuleType:
 
 def dtype_name(value: Any) -> str:
     """The name that NumPy and torch share for the dtype of an array or a tensor."""
-    return str(value.dtype).removeprefix("torch.")
+    dtype = value.dtype
+    return dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
 
 
 def as_array(value: Any) -> np.ndarray:

@@ -150,6 +150,8 @@ class Weights:
 
     def _blocks(self) -> Iterator[tuple[int, Parts]]:
         """A few whole panels at a time, on the CPU, after the number of their first row."""
+        if self.nbytes == 0:
+            return
         rows, columns = self.shape
         parts = self.to("cpu")._parts
         step = ceil_divide(_BLOCK_WEIGHTS, PANEL_ROWS * max(columns, 1))
@@ -230,8 +232,8 @@ class Weights:
 def _adopt_on_cpu(part: Any) -> np.ndarray:
     array = as_array(part)
     # torch cannot share the memory of a read-only array.
-    usable = array.flags.c_contiguous and array.flags.writeable and array.ctypes.data % ALIGNMENT == 0
-    return array if usable else aligned_copy(array)
+    usable = array.flags.c_contiguous and array.flags.writeable and array.dtype.isnative
+    return array if usable and array.ctypes.data % ALIGNMENT == 0 else aligned_copy(array)
 
 
 def _adopt_on_device(part: Any) -> Any:

@@ -1,0 +1,130 @@
+"""Finding the safetensors files of a checkpoint: one file, a folder of shards, or a Hugging Face model."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path, PurePosixPath
+
+from matloom.formats.container import LARGEST_HEADER, Reader
+from matloom.formats.file import WEIGHTS_KEY
+
+_SINGLE = "model.safetensors"
+_INDEX_SUFFIX = ".safetensors.index.json"
+_INDEX = f"model{_INDEX_SUFFIX}"
+_MODEL_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_FILE_SUFFIXES = (".safetensors", ".json", ".bin", ".pt", ".pth", ".gguf", ".npy", ".npz")
+_SHARD_NAME = re.compile(r"(.*-)(\d{1,5})(-of-(\d{1,5})\.safetensors)")
+
+
+def _read_index(path: Path) -> dict[str, str]:
+    """The name of each tensor's shard."""
+    if not path.is_file() or path.stat().st_size > LARGEST_HEADER:
+        raise ValueError(f"{path}: an index must be a file of at most {LARGEST_HEADER:,} bytes")
+    try:
+        index = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path}: not valid JSON: {error}") from None
+    shards = index.get("weight_map") if isinstance(index, dict) else None
+    if not isinstance(shards, dict) or not shards or not all(isinstance(s, str) for s in shards.values()):
+        raise ValueError(f'{path}: needs a "weight_map" from the names of tensors to those of files')
+    for shard in set(shards.values()):
+        if not shard or shard[0] == "/" or ".." in PurePosixPath(shard).parts or re.search(r"[\\:\0]", shard):
+            raise ValueError(f"{path}: the shard {shard!r} is not a file in the checkpoint's folder")
+    return shards
+
+
+def _download(model: str) -> Path:
+    """Fetch a model's weights into Hugging Face's cache, and give the path of their file or index."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    def fetch(name: str) -> Path:
+        return Path(hf_hub_download(model, name))
+
+    try:
+        try:
+            return fetch(_SINGLE)
+        except EntryNotFoundError:
+            index = fetch(_INDEX)
+        for shard in sorted(set(_read_index(index).values())):
+            fetch(shard)
+    except Exception as error:  # The classes of network errors differ between the hub's versions.
+        cause = " ".join(str(error).split()) or type(error).__name__
+        raise ValueError(
+            f"{model}: no such file or folder, and no safetensors weights of a model with this name "
+            f"could be fetched from Hugging Face ({cause:.300})"
+        ) from error
+    return index
+
+
+def _is_packed(reader: Reader) -> bool:
+    return reader.metadata.get(WEIGHTS_KEY, "{}") != "{}"
+
+
+def _visible(folder: Path, suffix: str) -> list[Path]:
+    """Hidden files are left out: macOS leaves a `._name` beside each file that it copies."""
+    return sorted(path for path in folder.glob(f"*{suffix}") if not path.name.startswith("."))
+
+
+def _files_in(folder: Path) -> list[Path]:
+    """The index that a folder has, or else its files of weights."""
+    for usual in (folder / _INDEX, folder / _SINGLE):
+        if usual.exists():
+            return [usual]
+    if indexes := _visible(folder, _INDEX_SUFFIX):
+        if len(indexes) > 1:
+            raise ValueError(f"{folder}: give one of its indexes: {', '.join(path.name for path in indexes)}")
+        return indexes
+    files = []
+    for path in _visible(folder, ".safetensors"):
+        if shard := _SHARD_NAME.fullmatch(path.name):
+            start, number, end, count = shard.groups()
+            for neighbour in {int(number) - 1, int(number) + 1} & {*range(1, int(count) + 1)}:
+                # Some checkpoints count their shards from 0, and so have none with the last number.
+                if neighbour == int(count) and (folder / f"{start}{0:0{len(number)}}{end}").exists():
+                    continue
+                if not (missing := folder / f"{start}{neighbour:0{len(number)}}{end}").exists():
+                    raise ValueError(f"{missing}: this shard is missing")
+        with closing(Reader(str(path))) as reader:
+            if not _is_packed(reader):
+                files.append(path)
+    if not files:
+        raise ValueError(f"{folder}: holds no .safetensors file to pack")
+    return files
+
+
+def _locate(source: str) -> list[Path]:
+    path = Path(source).expanduser()
+    if not source:
+        raise ValueError("the source is empty: give a safetensors file, a folder or a model's name")
+    if path.is_dir():
+        return _files_in(path)
+    if path.exists():
+        return [path]
+    if _MODEL_NAME.fullmatch(source) and not source.endswith(_FILE_SUFFIXES):
+        return [_download(source)]
+    raise FileNotFoundError(f"{source}: no such file or folder")
+
+
+@contextmanager
+def open_checkpoint(source: str) -> Iterator[dict[str, Reader]]:
+    """The name of each tensor of a checkpoint, with the open file that holds it."""
+    files = _locate(source)
+    index = files[0]
+    promised = _read_index(index) if index.suffix == ".json" else {}
+    if promised:
+        files = [index.parent / shard for shard in sorted(set(promised.values()))]
+    with ExitStack() as stack:
+        readers: dict[str, Reader] = {}
+        for path in files:
+            reader = stack.enter_context(closing(Reader(str(path))))
+            if _is_packed(reader):
+                raise ValueError(f"{path}: is packed already; pack the checkpoint that it came from")
+            for name in reader.specs:
+                if readers.setdefault(name, reader) is not reader:
+                    raise ValueError(f"{name!r} is in both {readers[name].path} and {path}")
+        for name, shard in promised.items():
+            if name not in readers:
+                raise ValueError(f"{index}: lists {name!r}, which {shard} does not hold")
+        yield readers

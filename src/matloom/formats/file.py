@@ -1,0 +1,141 @@
+"""The weight file: safetensors, whose metadata says which arrays make up a `Weights`."""
+
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from typing import Any
+
+import numpy as np
+
+from matloom.formats.container import DTYPE_CODES, METADATA, Reader, Writer, replace_atomically
+from matloom.formats.layout import VERSION, ArraySpec
+from matloom.formats.tensors import as_array, dtype_name, is_tensor
+from matloom.formats.weights import Weights, WeightsSpec, check_version
+
+VERSION_KEY = "matloom.format_version"
+WEIGHTS_KEY = "matloom.weights"
+
+Spec = ArraySpec | WeightsSpec
+
+
+def _part_name(name: str, part: str) -> str:
+    return f"{name}:{part}"
+
+
+def _array_specs(specs: Mapping[str, Spec]) -> dict[str, ArraySpec]:
+    arrays: dict[str, ArraySpec] = {}
+    for name, spec in specs.items():
+        if isinstance(spec, ArraySpec):
+            arrays[name] = spec
+            continue
+        for part, part_spec in spec.layout().items():
+            if (stored := _part_name(name, part)) in specs:
+                raise ValueError(f"the name {stored!r} is needed for a part of {name!r}")
+            arrays[stored] = part_spec
+    return arrays
+
+
+@contextmanager
+def create(path: str, specs: Mapping[str, Spec]) -> Iterator[Callable[[str, Any], None]]:
+    """Start a file of the entries that `specs` announces. Yields `write(name, value)`, to call for each."""
+    records = {name: spec.record() for name, spec in specs.items() if isinstance(spec, WeightsSpec)}
+    metadata = {VERSION_KEY: str(VERSION), WEIGHTS_KEY: json.dumps(records, separators=(",", ":"))}
+    arrays = _array_specs(specs)
+    with replace_atomically(path) as file:
+        writer = Writer(file, arrays, metadata)
+
+        def write(name: str, value: Any) -> None:
+            if isinstance(value, Weights):
+                for part, array in value._parts.items():
+                    writer.write(_part_name(name, part), as_array(array))
+            else:
+                writer.write(name, as_array(value))
+
+        yield write
+        writer.finish()
+
+
+def _spec_of(name: object, value: Any) -> Spec:
+    if not isinstance(name, str):
+        raise TypeError(f"names must be strings, not {name!r:.80}")
+    if name == METADATA:
+        raise ValueError(f"safetensors reserves the name {METADATA!r}")
+    if isinstance(value, Weights):
+        return value._spec
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError(f"{name!r} is a masked array, and its mask would be lost")
+    if not isinstance(value, np.ndarray | np.generic) and not is_tensor(value):
+        raise TypeError(f"{name!r} must be Weights, an array or a tensor, not {type(value).__name__}")
+    if dtype_name(value) not in DTYPE_CODES:
+        raise TypeError(f"{name!r} has the dtype {value.dtype}; a file holds {', '.join(DTYPE_CODES)}")
+    return ArraySpec(tuple(value.shape), np.dtype(dtype_name(value)))
+
+
+def save(path: str | os.PathLike[str], tensors: Mapping[str, Any]) -> None:
+    """Write `Weights`, NumPy arrays and torch tensors, by name, to one safetensors file.
+
+    The file reads the same on every processor. If saving fails, an older file at `path` stays whole.
+    """
+    if not isinstance(tensors, Mapping):
+        raise TypeError(f"save takes a path and then a dict by name, not {type(tensors).__name__}")
+    specs = {name: _spec_of(name, value) for name, value in tensors.items()}
+    with create(os.fsdecode(path), specs) as write:
+        for name, value in tensors.items():
+            write(name, value)
+
+
+@contextmanager
+def _blaming(culprit: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{culprit}: {error}") from None
+
+
+def _read_records(metadata: Mapping[str, str]) -> dict[str, object]:
+    if VERSION_KEY not in metadata:
+        raise ValueError("a safetensors file, but not one of matloom's: convert it with `matloom pack`")
+    check_version(metadata[VERSION_KEY])
+    try:
+        records = json.loads(metadata.get(WEIGHTS_KEY, ""))
+    except (ValueError, RecursionError):
+        records = None
+    if not isinstance(records, dict):
+        raise ValueError(f"damaged: the metadata's {WEIGHTS_KEY!r} is not a JSON object")
+    return records
+
+
+def _read_specs(reader: Reader) -> dict[str, Spec]:
+    """The file's entries in the order of saving, with every `Weights` checked against its arrays."""
+    owners: dict[str, tuple[str, Spec]] = {}
+    for name, record in _read_records(reader.metadata).items():
+        with _blaming(repr(name)):
+            if name in reader.specs:
+                raise ValueError("both an array and Weights have this name")
+            spec = WeightsSpec.from_record(record)
+            stored = {part: _part_name(name, part) for part in spec.layout()}
+            spec.check({part: reader.specs[key] for part, key in stored.items() if key in reader.specs})
+        owners.update(dict.fromkeys(stored.values(), (name, spec)))
+    return dict(owners.get(key, (key, array)) for key, array in reader.specs.items())
+
+
+def _read_entry(reader: Reader, name: str, spec: Spec) -> Weights | np.ndarray:
+    if isinstance(spec, ArraySpec):
+        return reader.read(name)
+    parts = {part: reader.read(_part_name(name, part)) for part in spec.layout()}
+    weights = Weights(spec.format.name, spec.shape, parts)
+    with _blaming(f"{reader.path}: {name!r} is damaged"):
+        weights._check_values()
+    return weights
+
+
+def load(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Read a file made by `save` or `matloom pack`: `Weights` and NumPy arrays by name, on the CPU.
+
+    A truncated, damaged, foreign or newer file raises a ValueError that names it.
+    """
+    with closing(Reader(os.fsdecode(path))) as reader:
+        with _blaming(reader.path):
+            specs = _read_specs(reader)
+        return {name: _read_entry(reader, name, spec) for name, spec in specs.items()}
