@@ -27,7 +27,7 @@ def fold(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
     """All lanes combined into a scalar, by halves."""
     while vector.type.lanes > 1:
         vector = combine(*split(vector, vector.type.lanes // 2))
-    return vector.lane(0)
+    return vector.lane(0) if vector.type.lanes else vector
 
 
 def _zip_halves(a: Value, b: Value, group: int, span: int) -> tuple[Value, Value]:

@@ -1,0 +1,146 @@
+"""The one place that asks the operating system anything. Each answer has a fallback."""
+
+import ctypes
+import math
+import os
+import platform
+import sys
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import llvmlite.binding as llvm
+
+TRIPLE: str = llvm.get_process_triple()
+ARCHITECTURE = {"arm64": "aarch64"}.get(TRIPLE.split("-")[0], TRIPLE.split("-")[0])
+
+_CPU_FOLDER = Path("/sys/devices/system/cpu")
+_AT_HWCAP, _HWCAP_DOTPROD = 16, 1 << 20
+
+
+class Caches(NamedTuple):
+    """Bytes of data cache: the first two levels as one core has them, the third as cores share it."""
+
+    l1: int
+    l2: int
+    l3: int
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def address_of(library: ctypes.CDLL, name: str) -> int:
+    return ctypes.cast(library[name], ctypes.c_void_p).value or 0
+
+
+def _sysctl(name: str) -> bytes:
+    answer, size = ctypes.create_string_buffer(256), ctypes.c_size_t(256)
+    failed = ctypes.CDLL(None).sysctlbyname(
+        name.encode(), answer, ctypes.byref(size), None, ctypes.c_size_t(0)
+    )
+    return b"" if failed else answer.raw[: size.value]
+
+
+@cache
+def features() -> frozenset[str]:
+    """The processor's instruction set extensions, in LLVM's names."""
+    found: set[str] = set()
+    with suppress(RuntimeError):
+        found = {name for name, present in llvm.get_host_cpu_features().items() if present}
+    if ARCHITECTURE == "aarch64":
+        found.add("neon")
+        # LLVM leaves this one out on Apple's processors, which all have it, and under emulators.
+        if sys.platform == "darwin" or (
+            sys.platform == "linux" and ctypes.CDLL(None).getauxval(_AT_HWCAP) & _HWCAP_DOTPROD
+        ):
+            found.add("dotprod")
+    return frozenset(found)
+
+
+@cache
+def microarchitecture() -> str:
+    """LLVM's name for this kind of core, such as `znver3`."""
+    return str(llvm.get_host_cpu_name())
+
+
+@cache
+def cpu_name() -> str:
+    if sys.platform == "darwin":
+        return (
+            _sysctl("machdep.cpu.brand_string").rstrip(b"\0").decode(errors="replace") or platform.machine()
+        )
+    for line in _text(Path("/proc/cpuinfo")).splitlines():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+@cache
+def caches() -> Caches:
+    sizes = {}
+    if sys.platform == "darwin":
+        for level, name in enumerate(("hw.l1dcachesize", "hw.l2cachesize", "hw.l3cachesize"), 1):
+            sizes[level] = int.from_bytes(_sysctl(name), sys.byteorder)
+    for index in range(5):
+        folder = _CPU_FOLDER / "cpu0" / "cache" / f"index{index}"
+        with suppress(ValueError, KeyError, IndexError):
+            if _text(folder / "type") != "Instruction":
+                size = _text(folder / "size")
+                sizes[int(_text(folder / "level"))] = int(size[:-1]) << {"K": 10, "M": 20}[size[-1]]
+    l2 = sizes.get(2) or 512 << 10
+    return Caches(sizes.get(1) or 32 << 10, l2, sizes.get(3) or max(l2, 8 << 20))
+
+
+def quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int | None:
+    """Cores' worth of time that the container may use: the least along its chain of control groups."""
+    groups = {Path()} | {Path(line.split(":", 2)[-1].lstrip("/")) for line in _text(membership).splitlines()}
+    limits = []
+    for group in {each for group in groups for each in (group, *group.parents)}:
+        older = root / "cpu" / group
+        for text in (
+            _text(root / group / "cpu.max"),
+            f"{_text(older / 'cpu.cfs_quota_us')} {_text(older / 'cpu.cfs_period_us')}",
+        ):
+            with suppress(ValueError):
+                allowed, period = map(int, text.split())
+                if allowed > 0 and period > 0:
+                    limits.append(math.ceil(allowed / period))
+    return min(limits, default=None)
+
+
+def cores() -> int:
+    """The cores that affinity and the container's quota allow. Hardware threads of one core count once."""
+    if hasattr(os, "sched_getaffinity"):
+        allowed = os.sched_getaffinity(0)
+        count = len(
+            {_text(_CPU_FOLDER / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in allowed}
+        )
+    else:
+        count = os.cpu_count() or 1
+    return min(count, quota() or count)
+
+
+def yield_function() -> int:
+    """The address of the C function that offers this core to another thread."""
+    if sys.platform == "win32":
+        return address_of(ctypes.windll.kernel32, "SwitchToThread")
+    return address_of(ctypes.CDLL(None), "sched_yield")
+
+
+def huge_page_function() -> int:
+    """The address of `madvise` where it can ask for huge pages, else 0."""
+    return address_of(ctypes.CDLL(None), "madvise") if sys.platform == "linux" else 0
+
+
+def openmp_functions(library: str) -> tuple[int, int] | None:
+    """The addresses of `GOMP_parallel` and `omp_get_thread_num` as a loaded library finds them, if it does."""
+    try:
+        loaded = ctypes.CDLL(library)
+        return address_of(loaded, "GOMP_parallel"), address_of(loaded, "omp_get_thread_num")
+    except (OSError, AttributeError):
+        return None

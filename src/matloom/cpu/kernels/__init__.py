@@ -1,0 +1,3 @@
+"""Builder programs. Each kernel is `emit(code, target, *spec)`, and defines the function `ENTRY`."""
+
+ENTRY = "kernel"

@@ -1,0 +1,116 @@
+"""Number formats as kernels see them, and NumPy's casts between them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from matloom.cpu.targets import Target
+from matloom.jit import F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, Builder, Type, Value
+
+# Floats narrower than float32 are stored as their bits.
+_STORAGE = {
+    "float64": F64, "float32": F32, "float16": U16, "bfloat16": U16, "float8_e4m3fn": U8, "float8_e5m2": U8,
+    "int8": I8, "int16": I16, "int32": I32, "int64": I64,
+    "uint8": U8, "uint16": U16, "uint32": U32, "uint64": U64, "bool": U8,
+}  # fmt: skip
+
+
+class Element(NamedTuple):
+    """A dtype by NumPy's name for it, and whether its bytes lie in the other order."""
+
+    name: str
+    swapped: bool = False
+
+    @property
+    def storage(self) -> Type:
+        return _STORAGE[self.name]
+
+    @property
+    def size(self) -> int:
+        return _STORAGE[self.name].bits // 8
+
+    @property
+    def is_float(self) -> bool:
+        return "float" in self.name
+
+
+FLOAT64, FLOAT32, FLOAT16, BFLOAT16 = map(Element, ("float64", "float32", "float16", "bfloat16"))
+_elements: dict[np.dtype, Element | None] = {}
+
+
+def element_of(dtype: np.dtype) -> Element | None:
+    """None for a dtype that kernels cannot read."""
+    if dtype not in _elements:
+        if dtype.name not in _STORAGE:
+            return None
+        _elements[dtype] = Element(dtype.name, not dtype.isnative and dtype.itemsize > 1)
+    return _elements[dtype]
+
+
+def can_cast(source: Element, to: Element) -> bool:
+    """Floats do not become integers here (what NumPy gives out of range is up to the processor), or float8."""
+    if source.name == to.name:
+        return True
+    return "float8" not in to.name and (to.is_float or to.name == "bool" or not source.is_float)
+
+
+def _swap_bytes(code: Builder, stored: Value) -> Value:
+    bits = stored.view(Type("uint", stored.type.bits))
+    return code.intrinsic(f"bswap.{bits.type.suffix}", bits.type, bits).view(stored.type.scalar)
+
+
+def float8_as_half(codes: Value) -> Value:
+    """The float16 bits of an e4m3 number divided by 256. NaN comes out as a number."""
+    return (codes.view(I8).to(I16) << 7 & 0xBFFF).view(U16)
+
+
+def _decode(code: Builder, target: Target, stored: Value, name: str) -> Value:
+    match name:
+        case "float16":
+            return target.widen_half(code, stored)
+        case "bfloat16":
+            return (stored.to(U32) << 16).view(F32)
+        case "float8_e5m2":
+            return target.widen_half(code, stored.to(U16) << 8)
+        case "float8_e4m3fn":
+            half = float8_as_half(stored)
+            return target.widen_half(code, code.select(half & 0x3F80 == 0x3F80, 0x7E00, half)) * 256.0
+        case "bool":
+            return code.minimum(stored, 1)
+    return stored
+
+
+def _round_to_odd(code: Builder, wide: Value) -> Value:
+    """float64 to a float32 that still rounds correctly to float16."""
+    bits, dropped = wide.view(U64), (1 << 29) - 1
+    return ((bits | (bits & dropped) + dropped) & ~dropped).view(F64).to(F32)
+
+
+def _encode(code: Builder, target: Target, number: Value, name: str) -> Value:
+    match name:
+        case "float16":
+            is_double = number.type.scalar == F64
+            return target.narrow_half(code, _round_to_odd(code, number) if is_double else number.to(F32))
+        case "bfloat16":
+            single = number.to(F32)
+            bits = single.view(U32)
+            return (
+                code.select(single != single, bits | 0x400000, bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+            ).to(U16)
+        case "bool":
+            return (number != 0).to(U8)
+    return number.to(_STORAGE[name])
+
+
+def cast(code: Builder, target: Target, stored: Value, *chain: Element) -> Value:
+    """A vector stored as `chain[0]`, cast to each of the others in turn, and stored as the last."""
+    name = chain[0].name
+    if chain[0].swapped:
+        stored = _swap_bytes(code, stored)
+    for element in chain[1:]:
+        if element.name != name:
+            stored, name = (
+                _encode(code, target, _decode(code, target, stored, name), element.name),
+                element.name,
+            )
+    return _swap_bytes(code, stored) if len(chain) > 1 and chain[-1].swapped else stored

@@ -1,0 +1,25 @@
+"""64-bit Arm."""
+
+from dataclasses import replace
+
+from matloom.cpu.targets.record import HALF_CONVERSIONS, Target
+from matloom.jit import I8, Builder, Machine, Value
+
+
+def _signed_quad_dot(code: Builder, sums: Value, a: Value, b: Value) -> Value:
+    return code.intrinsic("aarch64.neon.sdot.v4i32.v16i8", sums.type, sums, a.view(I8), b.view(I8))
+
+
+NEON_BASE = Target(
+    "neon_base",
+    Machine("aarch64-unknown-linux-gnu", "generic", "+neon"),
+    vector_bytes=16,
+    registers=32,
+    primitives=HALF_CONVERSIONS,
+)
+NEON_DOTPROD = replace(
+    NEON_BASE,
+    name="neon_dotprod",
+    machine=NEON_BASE.machine._replace(features="+neon,+dotprod"),
+    primitives={**HALF_CONVERSIONS, "signed_quad_dot": _signed_quad_dot},
+)

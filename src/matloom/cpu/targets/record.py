@@ -1,0 +1,62 @@
+"""What a kernel may know about an instruction set."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from matloom.cpu.targets import twins
+from matloom.jit import F16, F32, I32, U16, Builder, Machine, Pointer, Type, Value
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """An instruction set.
+
+    `primitives` replaces twins, by name, with its own instructions. An `emulated` target keeps its
+    tiles and layouts, but runs the twins on another `machine`.
+    """
+
+    name: str
+    machine: Machine
+    vector_bytes: int
+    registers: int
+    primitives: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    emulated: bool = False
+
+    def lanes(self, element: Type) -> int:
+        return self.vector_bytes // element.size
+
+    def has(self, primitive: str) -> bool:
+        return primitive in self.primitives
+
+    def __getattr__(self, primitive: str) -> Callable[..., Any]:
+        """`target.pair_dot(code, ...)`, and likewise for every function of `twins`."""
+        twin = getattr(twins, primitive)
+        return twin if self.emulated else self.primitives.get(primitive, twin)
+
+
+def _widen_half(code: Builder, bits: Value) -> Value:
+    return bits.view(F16).to(F32)
+
+
+def _narrow_half(code: Builder, numbers: Value) -> Value:
+    return numbers.to(F16).view(U16)
+
+
+# For processors that convert float16 themselves; on others LLVM would call a library that may be absent.
+HALF_CONVERSIONS = {"widen_half": _widen_half, "narrow_half": _narrow_half}
+
+
+def _first_lanes(code: Builder, count: Value, lanes: int) -> Value:
+    return code.constant(I32, range(lanes)) < count.to(I32)
+
+
+def masked_load(code: Builder, source: Pointer, count: Value, lanes: int) -> Value:
+    result = source.element.vector(lanes)
+    arguments = source, code.constant(I32, 1), _first_lanes(code, count, lanes), code.constant(result, 0)
+    return code.intrinsic(f"masked.load.{result.suffix}.p0", result, *arguments)
+
+
+def masked_store(code: Builder, destination: Pointer, vector: Value, count: Value) -> None:
+    arguments = vector, destination, code.constant(I32, 1), _first_lanes(code, count, vector.type.lanes)
+    code.intrinsic(f"masked.store.{vector.type.suffix}.p0", None, *arguments)
