@@ -11,6 +11,7 @@ from matloom import __version__
 
 COMMANDS: tuple[str, ...] = (
     "bench",
+    "pack",
     "info",
 )
 
