@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
 import json
 import math
 import os
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -33,6 +35,19 @@ class Limits:
         figures = [self.threads, self.bandwidth, self.peaks.get("float32", 0), *self.peaks.values()]
         if not all(math.isfinite(figure) and figure > 0 for figure in figures):
             raise ValueError(f"limits need a positive thread count, bandwidth and float32 peak: {self}")
+
+
+def memory_bytes() -> int:
+    """This machine's memory, or its container's share."""
+    if sys.platform == "win32":
+        kilobytes = ctypes.c_ulonglong()
+        ctypes.windll.kernel32.GetPhysicallyInstalledSystemMemory(ctypes.byref(kilobytes))
+        return kilobytes.value * 1024
+    sizes = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for limit in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            sizes.append(int(Path("/sys/fs/cgroup", limit).read_text()))
+    return min(sizes)
 
 
 def limits_path() -> Path:

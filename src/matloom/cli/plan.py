@@ -1,0 +1,240 @@
+"""`matloom plan`: whether a model fits, how fast it runs, on what, and at what cost."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from matloom.cli.output import JsonOption, console, print_json, table
+
+if TYPE_CHECKING:
+    from rich.table import Table
+
+    from matloom.planner import Plan
+
+_UNKNOWN = "-"
+
+
+def plan(
+    model: Annotated[
+        str | None,
+        Argument(help="A built-in or Hugging Face name, a config.json or its folder, or a size such as 70B."),
+    ] = None,
+    on: Annotated[
+        str | None, Option(metavar="HARDWARE", help="A device, `local` or a TOML file. Without it, rank all.")
+    ] = None,
+    count: Annotated[str | None, Option(metavar="N", help="Devices. Default: the fewest that fit.")] = None,
+    parallel: Annotated[
+        list[str] | None,
+        Option(metavar="AXIS=N,...", help="Degrees of data, sharded, tensor, pipeline, expert, context."),
+    ] = None,
+    task: Annotated[str | None, Option(help="inference, or training (implied by --tokens).")] = None,
+    engine: Annotated[str | None, Option(help="Whose efficiency to assume, such as llama.cpp.")] = None,
+    precision: Annotated[str, Option(help="Of the weights: bf16, fp8, int4, q4_k_m, ...")] = "bfloat16",
+    kv_precision: Annotated[str | None, Option(help="Of the key-value cache.")] = None,
+    batch: Annotated[str, Option(metavar="N", help="Sequences at once, or `max`.")] = "1",
+    prompt: Annotated[str, Option(metavar="N", help="Input tokens (8k), or the training length.")] = "512",
+    generate: Annotated[str, Option(metavar="N", help="Output tokens.")] = "128",
+    recompute: Annotated[str | None, Option(help="In training: none, selective or full.")] = None,
+    tokens: Annotated[str | None, Option(metavar="N", help="Tokens to train on, such as 15T.")] = None,
+    price: Annotated[float | None, Option(metavar="USD", help="For one device for an hour.")] = None,
+    catalogue: Annotated[
+        str | None, Option(metavar="FILE", help="Your own devices and prices (TOML).")
+    ] = None,
+    list_names: Annotated[bool, Option("--list", help="List devices, models, precisions, engines.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Say whether a model fits, how fast it will run, on what, and at what cost.
+
+    Example: matloom plan llama-3-70b --on h100 --precision fp8 --batch 32 --prompt 8k
+    """
+    from matloom import planner
+
+    if list_names:
+        return _list(catalogue, as_json)
+    if model is None:
+        raise ValueError("name a model, as in `matloom plan llama-3-70b`; --list shows the built-in ones")
+    keywords: dict[str, Any] = {
+        "count": count,
+        "parallel": ",".join(parallel or []),
+        "task": task or ("training" if tokens else "inference"),
+        "engine": engine,
+        "precision": precision,
+        "kv_precision": kv_precision,
+        "batch": None if batch.strip().lower() == "max" else batch,
+        "prompt": prompt,
+        "generate": generate,
+        "recompute": recompute,
+        "tokens": tokens,
+        "price": price,
+        "catalogue": catalogue,
+    }
+    if on is not None:
+        answer = planner.plan(model, on, **keywords)
+        return print_json(answer.as_dict()) if as_json else _show(_one(answer))
+    plans = planner.rank_hardware(model, **keywords)
+    return print_json([each.as_dict() for each in plans]) if as_json else _show(_ranking(plans))
+
+
+def _show(parts: Iterator[str | Table]) -> None:
+    screen = console()
+    for part in parts:
+        screen.print(part)
+
+
+def _one(answer: Plan) -> Iterator[str | Table]:
+    yield _model_line(answer)
+    yield f"{answer.count} × {answer.hardware}" + (f" ({_split(answer)})" if answer.count > 1 else "")
+    formats = [answer.engine, answer.precision]
+    formats += [f"{answer.kv_precision} cache"] if answer.kv_precision else []
+    formats += [f"recompute {answer.recompute}"] if answer.recompute else []
+    yield f"{', '.join(formats)}; batch {answer.batch:,}, {_lengths(answer)}\n"
+    sizes = {name.replace("kv_", "key-value "): size for name, size in answer.memory.items() if size}
+    sizes["usable"] = answer.capacity
+    yield table(
+        "", ("memory per device", "GB"), [(name, _figure(size / 1e9)) for name, size in sizes.items()]
+    )
+    if answer.fits:
+        yield f"\nIt fits, up to a batch of {answer.max_batch:,} or sequences of {answer.max_context:,} tokens.\n"
+    else:
+        yield "\nIt does not fit. What would make it fit:"
+        yield from (f"  - {remedy}" for remedy in answer.remedies)
+        yield "\nThe figures below are as if it did.\n"
+    yield _speeds(answer)
+    yield ""
+    yield table("", ("", ""), _costs(answer), text_columns=2)
+    yield ""
+    yield from answer.notes
+
+
+def _speeds(answer: Plan) -> Table:
+    if answer.basis == "bound":
+        rows = [(phase, _figure(s.bound), s.bottleneck) for phase, s in answer.speeds.items()]
+        return table("", ("tokens/s", "bound only", "limited by"), rows)
+    return table(
+        "",
+        ("tokens/s", "expected", "range", "bound", "limited by"),
+        [
+            (
+                phase,
+                _figure(s.expected),
+                f"{_figure(s.low)} to {_figure(s.high)}",
+                _figure(s.bound),
+                s.bottleneck,
+            )
+            for phase, s in answer.speeds.items()
+        ],
+    )
+
+
+def _costs(answer: Plan) -> list[tuple[str, str]]:
+    token = "output token" if answer.generate else "token"
+    rows = [
+        ("first token", _duration(answer.first_token_s)),
+        ("each next token", _duration(answer.next_token_s)),
+        ("one step" if answer.task == "training" else "whole batch", _duration(answer.latency_s)),
+        (f"energy per {token}", _figure(answer.joules_per_token, "{} J at rated power")),
+        ("cost per hour", _dollars(answer.usd_per_hour)),
+        (f"cost per million {token}s", _dollars(answer.usd_per_million_tokens)),
+        ("time to train", _duration(answer.train_s)),
+        ("cost to train", _dollars(answer.train_usd)),
+    ]
+    return [row for row in rows if row[1] != _UNKNOWN]
+
+
+def _ranking(plans: list[Plan]) -> Iterator[str | Table]:
+    if not plans:
+        yield "No device in the catalogue fits this. Name one with --on to see what would make it fit."
+        return
+    first = plans[0]
+    batch = f"batch {first.batch:,}" if len({each.batch for each in plans}) == 1 else "the largest batch"
+    yield f"{_model_line(first)}\n{first.precision}; {batch}, {_lengths(first)}\n"
+    time, cost = ("time", "cost") if first.train_s else ("latency", "$/M tok")
+    headers = ("hardware", "split", "engine", time, "tokens/s", "J/token", cost)
+    for title, bound in (("Expected", False), ("Bound only: no measurement backs these", True)):
+        if rows := [_ranked_row(each) for each in plans if (each.basis == "bound") == bound]:
+            yield table(title, headers, rows, text_columns=3)
+            yield ""
+    yield "* Nothing beats it on both cost and time.  ~ Carried over from related devices."
+    yield from (note for note in first.notes if all(note in each.notes for each in plans))
+
+
+def _ranked_row(each: Plan) -> tuple[str, ...]:
+    *_, whole = each.speeds.values()
+    return (
+        f"{'*' if each.unbeaten else ' '} {each.count} × {each.hardware}",
+        _split(each, short=True),
+        each.engine,
+        _duration(each.train_s or each.latency_s),
+        "~" * (each.basis == "related") + _figure(whole.expected),
+        _figure(each.joules_per_token),
+        _dollars(each.train_usd if each.train_s else each.usd_per_million_tokens),
+    )
+
+
+def _list(catalogue: str | None, as_json: bool) -> None:
+    from matloom.planner import engines, hardware, precisions
+    from matloom.planner.models.finding import built_in
+
+    devices = hardware.catalogue(catalogue).values()
+    names = {"models": [*built_in()], "precisions": [*precisions.PRECISIONS], "engines": [*engines.ENGINES]}
+    if as_json:
+        return print_json({"hardware": [vars(device) for device in devices], **names})
+    rows = [
+        (
+            d.name,
+            *map(
+                _figure, (d.memory_gb, d.bandwidth_gb_s, d.peak("bfloat16") / 1e12, d.watts, d.usd_per_hour)
+            ),
+        )
+        for d in devices
+    ]
+    screen = console()
+    screen.print(table("", ("hardware", "GB", "GB/s", "bf16 TFLOPS", "watts", "$/hour"), rows))
+    for kind, known in names.items():
+        screen.print(f"\n{kind}: {', '.join(known)}")
+
+
+def _model_line(answer: Plan) -> str:
+    sparse = answer.active_parameters < answer.parameters
+    return (
+        f"{answer.model}: {answer.parameters:,} parameters"
+        + f", {answer.active_parameters:,} active" * sparse
+    )
+
+
+def _lengths(answer: Plan) -> str:
+    if answer.generate:
+        return f"{answer.prompt:,} tokens in and {answer.generate:,} out"
+    return f"sequences of {answer.prompt:,} tokens"
+
+
+def _split(answer: Plan, short: bool = False) -> str:
+    used = {axis: degree for axis, degree in answer.parallel.items() if degree > 1}
+    if short:
+        return " ".join(f"{'fsdp' if axis == 'sharded' else axis[0] + 'p'}={n}" for axis, n in used.items())
+    return ", ".join(f"{axis}={degree}" for axis, degree in used.items())
+
+
+def _figure(value: float | None, form: str = "{}") -> str:
+    """Three significant digits, without an exponent."""
+    if value is None:
+        return _UNKNOWN
+    rounded = float(f"{value:.3g}")
+    return form.format(f"{rounded:,.{max(0, 2 - math.floor(math.log10(rounded)))}f}")
+
+
+def _dollars(value: float | None) -> str:
+    return f"${value:.2f}" if value and 0.1 <= value < 100 else _figure(value, "${}")
+
+
+def _duration(seconds: float | None) -> str:
+    if seconds is None:
+        return _UNKNOWN
+    for unit, size in (("years", 365 * 86400), ("days", 86400), ("hours", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{_figure(seconds / size)} {unit}"
+    return f"{_figure(seconds)} s" if seconds >= 1 else f"{_figure(seconds * 1000)} ms"

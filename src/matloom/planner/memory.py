@@ -1,0 +1,135 @@
+"""Bytes on each device."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from matloom.planner.job import Job
+
+RECOMPUTE = ("none", "selective", "full")
+
+_FLOAT32 = 4
+_ADAM_MOMENTS = 2
+# 16-bit logits, and the float32 copy that the loss works on.
+_LOGIT_BYTES = 6
+
+
+@dataclass(frozen=True, eq=False)
+class Memory(Mapping[str, int]):
+    """Bytes per device, by attribute or by key. `optimizer` includes the float32 master weights."""
+
+    weights: int
+    kv_cache: int
+    activations: int
+    gradients: int
+    optimizer: int
+    total: int
+
+    def __getitem__(self, part: str) -> int:
+        return vars(self)[part]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(vars(self))
+
+    def __len__(self) -> int:
+        return len(vars(self))
+
+
+class WeightBytes(NamedTuple):
+    """A whole model's weights, by the way that they are read."""
+
+    dense: float
+    experts: float
+    head: float
+    idle: float  # embedding tables and image encoders
+
+
+def weight_bytes(job: Job) -> WeightBytes:
+    model, precision, plain = job.model, job.precision, job.plain_bytes
+    if job.training:  # narrower formats are made from 16-bit weights as they are needed
+        matrix = expert = head = table = float(plain)
+    else:
+        matrix = expert = (precision.bits + precision.row_scale_bits / model.width) / 8
+        head, table = precision.head_bits / 8, precision.table_bits / 8
+        if exempts_dense(job):
+            matrix = head = table = job.engine.unquantized_bits / 8
+    # A tied table is stored once, unless only one of its two uses is quantized.
+    shared = model.head if model.tied and (table < plain or head == table) else 0
+    return WeightBytes(
+        dense=model.dense * matrix + model.vectors * plain,
+        experts=model.experts.weights * expert,
+        head=model.head * head,
+        idle=(model.table - shared) * table + model.tower * plain,
+    )
+
+
+def exempts_dense(job: Job) -> bool:
+    """Whether only the experts are quantized, as in the published checkpoint."""
+    return job.model.quantizes_only_experts and job.precision.arithmetic == "float4"
+
+
+def unsharded_bytes(job: Job) -> float:
+    """The weights that one device computes with. Pipeline stages are taken to be balanced."""
+    split, weights = job.split, weight_bytes(job)
+    held = weights.dense + weights.head + weights.idle + weights.experts / split.expert
+    return held / (split.tensor * split.pipeline)
+
+
+def shards(job: Job) -> int:
+    """Devices over which the weights that they all need are sharded. In training, context groups join in."""
+    return job.split.sharded * (job.split.context if job.training else 1)
+
+
+def memory(job: Job) -> Memory:
+    whole = unsharded_bytes(job)
+    weights = whole / shards(job)
+    # Sharded weights are gathered a layer at a time, one ahead.
+    gathered = whole * min(1, 2 * job.split.pipeline / job.model.layers) if shards(job) > 1 else 0
+    if job.training:
+        master = job.plain_bytes < _FLOAT32
+        optimizer = weights / job.plain_bytes * _FLOAT32 * (_ADAM_MOMENTS + master)
+        parts = (weights, 0.0, _training_activations(job) + gathered, weights, optimizer)
+    else:
+        parts = (weights, _cache(job), _inference_activations(job) + gathered, 0.0, 0.0)
+    a, b, c, d, e = map(math.ceil, parts)
+    return Memory(a, b, c, d, e, total=a + b + c + d + e)
+
+
+def fits(job: Job) -> bool:
+    return memory(job).total <= job.device.capacity
+
+
+def _cache(job: Job) -> float:
+    model, split, length = job.model, job.split, job.prompt + job.generate
+    keys = sum(job.cache_bytes(kind) * kind.kept(length) for kind in model.attention) / split.context
+    return job.local_batch * (keys + model.state * _FLOAT32 / split.tensor) / split.pipeline
+
+
+def _inference_activations(job: Job) -> float:
+    """One layer's values for the largest pass, and each sequence's logits."""
+    model, split, sequences = job.model, job.split, job.local_batch
+    tokens = sequences * job.prompt / split.context
+    if model.generates:
+        tokens = max(min(tokens, job.engine.chunk), sequences)
+    inner = max(model.attention_width, model.feed_forward_width) / split.tensor
+    logits = sequences * model.vocabulary * _FLOAT32 / split.tensor if model.generates else 0
+    return tokens * (2 * model.width + inner) * job.plain_bytes + logits
+
+
+def _training_activations(job: Job) -> float:
+    """What the backward pass needs, with fused attention and sequence parallelism."""
+    model, split = job.model, job.split
+    everything = 4 * model.width + model.attention_width + model.feed_forward_width
+    kept = {
+        "none": everything,
+        "selective": 2 * model.width + (model.attention_width + model.feed_forward_width) / 3,
+        "full": model.width,
+    }[job.recompute]
+    in_flight = min(job.micro_batches, split.pipeline)
+    values = kept * math.ceil(model.layers / split.pipeline) * in_flight + (everything - kept)
+    logits = model.vocabulary * _LOGIT_BYTES if model.head else 0
+    tokens = job.micro_batch * job.prompt / (split.context * split.tensor)
+    return tokens * (values * job.plain_bytes + logits)

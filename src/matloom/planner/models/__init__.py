@@ -1,0 +1,1 @@
+"""Models, from names, files and sizes to exact parameter counts."""

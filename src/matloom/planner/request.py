@@ -1,0 +1,98 @@
+"""A user's question, checked once, and turned into a job for each device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from matloom.planner.engines import Engine, find_engine, usual_engine
+from matloom.planner.hardware import MAX_DEVICES, Device
+from matloom.planner.job import Job
+from matloom.planner.memory import RECOMPUTE
+from matloom.planner.models.finding import find_model
+from matloom.planner.models.shape import Model
+from matloom.planner.parsing import choose, whole_number
+from matloom.planner.precisions import Precision, find_cache_precision, find_precision
+from matloom.planner.search import MAX_BATCH, MAX_LENGTH, Choices
+from matloom.planner.splits import parse_split
+
+MAX_TOKENS = 10**17
+
+_TASKS = {"infer": "inference", "serve": "inference", "serving": "inference", "train": "training"}
+
+
+@dataclass(frozen=True)
+class Request:
+    model: Model
+    training: bool
+    engine: Engine | None
+    precision: Precision
+    kv_precision: str | None
+    batch: int
+    prompt: int
+    generate: int
+    tokens: int | None
+    choices: Choices
+
+    def job(self, device: Device) -> Job:
+        engine = self.engine or usual_engine(device, self.precision, self.training)
+        cache = self.kv_precision or self._usual_cache(engine, device)
+        load = (self.batch, self.prompt, self.generate)
+        return Job(self.model, device, engine, self.precision, cache, *load, self.training)
+
+    def _usual_cache(self, engine: Engine, device: Device) -> str:
+        arithmetic = self.precision.arithmetic
+        if engine.narrow_cache and arithmetic in ("float8", "float4"):
+            return "float8_e4m3fn"
+        if self.precision.bits == 32 or (engine.name == "matloom" and device.kind == "cpu"):
+            return "float32"
+        return "float16" if arithmetic == "float16" else "bfloat16"
+
+
+def make_request(
+    model: object,
+    *,
+    count: object = None,
+    parallel: object = None,
+    task: object = "inference",
+    engine: object = None,
+    precision: object = "bfloat16",
+    kv_precision: object = None,
+    batch: object = 1,
+    prompt: object = 512,
+    generate: object = 128,
+    recompute: object = None,
+    tokens: object = None,
+) -> Request:
+    """Check the arguments of `plan`. The model comes last, since it may need the network."""
+    training = choose("task", task, ("inference", "training"), _TASKS) == "training"
+    weights = find_precision(precision)
+    if training and weights.integer:
+        raise ValueError(
+            f"{weights.name} is a format for inference; train in float32, bfloat16, float16 or fp8"
+        )
+    if training and kv_precision is not None:
+        raise ValueError("kv_precision applies to inference only: training keeps no key-value cache")
+    recomputed = None if recompute is None else choose("recompute", recompute, RECOMPUTE)
+    if not training and (tokens is not None or recomputed not in (None, "none")):
+        raise ValueError(f"{'recompute' if tokens is None else 'tokens'} applies only to the task `training`")
+    devices = None if count is None else whole_number("count", count, MAX_DEVICES)
+    sequences = 1 if batch is None else whole_number("batch", batch, MAX_BATCH)
+    length = whole_number("prompt", prompt, MAX_LENGTH)
+    generated = whole_number("generate", generate, MAX_LENGTH)
+    total = None if tokens is None else whole_number("tokens", tokens, MAX_TOKENS, kilo=1000)
+    runner = None if engine is None else find_engine(engine, training)
+    cache = None if kv_precision is None else find_cache_precision(kv_precision)
+    shape = find_model(model)
+    split = None if parallel in (None, {}, "") else parse_split(parallel, devices, shape)
+    return Request(
+        model=shape,
+        training=training,
+        engine=runner,
+        precision=weights,
+        kv_precision=cache,
+        batch=sequences,
+        prompt=length,
+        generate=generated if shape.generates and not training else 0,
+        tokens=total,
+        choices=Choices(devices, split, recomputed, fill=batch is None),
+    )

@@ -1,0 +1,183 @@
+"""What each phase of a job asks of a device, in seconds at the device's limits. No fitted constant is used."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from matloom.planner.communication import averaging_seconds, forward_traffic, gather_seconds
+from matloom.planner.job import Job
+from matloom.planner.memory import exempts_dense, shards, unsharded_bytes, weight_bytes
+
+# Up to this many rows, a product with quantized weights widens them in registers as it reads them.
+_FEW_ROWS = 32
+# Adam reads and writes the weight, its float32 master and two moments, and reads the gradient.
+_OPTIMIZER_BYTES = 30
+# Forward passes' worth of matrix products, attention and activation traffic in one training step.
+# Fused attention always recomputes its scores, so its backward pass costs 2.5 forward ones.
+_TRAINING_COST = {"none": (3, 3.5, 3), "selective": (3, 4.5, 4), "full": (4, 4.5, 4)}
+
+
+class Work(NamedTuple):
+    """Each operation's arithmetic and memory traffic, and the counts that overheads multiply."""
+
+    dense_compute: float = 0
+    dense_memory: float = 0
+    expert_compute: float = 0
+    expert_memory: float = 0
+    head_compute: float = 0
+    head_memory: float = 0
+    attention_compute: float = 0
+    cache_compute: float = 0
+    cache_memory: float = 0
+    optimizer_memory: float = 0
+    blocking: float = 0
+    background: float = 0
+    # The rest is not part of the bound: a perfect engine would avoid it.
+    unpack: float = 0
+    convert_memory: float = 0
+    activation_memory: float = 0
+    score_memory: float = 0
+    layers: float = 0
+    expert_layers: float = 0
+    sequences: float = 0
+    hops: float = 0
+    # These are ratios, which do not grow with the work.
+    bubble: float = 0
+    dense_doublings: float = 0
+    expert_doublings: float = 0
+
+    def times(self, factor: float) -> Work:
+        return Work(*(amount * factor for amount in self[:_AMOUNTS]), *self[_AMOUNTS:])
+
+
+_AMOUNTS = Work._fields.index("bubble")
+
+
+def phases(job: Job) -> dict[str, Work]:
+    if job.training:
+        return {"train": _training_step(job)}
+    if not job.model.generates:
+        return {"prefill": _prefill(job)}
+    return {"prefill": _prefill(job), "decode": _decode(job)}
+
+
+def arithmetic(job: Job) -> str:
+    """The format in which the layers' matrices are multiplied. CPUs and NPUs multiply integers as such."""
+    integer_units = job.precision.integer and job.device.kind in ("cpu", "npu")
+    return "int8" if integer_units else job.precision.arithmetic
+
+
+def _plain_arithmetic(job: Job) -> str:
+    return job.precision.arithmetic if job.precision.bits >= 16 or job.precision.integer else "bfloat16"
+
+
+def _attention_peak(job: Job) -> float:
+    if job.engine.name == "matloom" and job.device.kind == "cpu":
+        return job.device.peak("float32")
+    narrow = job.kv_precision == "float8_e4m3fn" and not job.training
+    return job.device.peak("float8" if narrow else _plain_arithmetic(job))
+
+
+def _forward(job: Job, tokens: float, predicted: float, decoding: bool) -> Work:
+    """One replica's pass through every layer, but for attention itself. `predicted` tokens get logits."""
+    model, device, split, experts = job.model, job.device, job.split, job.model.experts
+    weights = weight_bytes(job)
+    peak, plain_peak = device.peak(arithmetic(job)), device.peak(_plain_arithmetic(job))
+    dense_peak = plain_peak if exempts_dense(job) else peak
+    head_peak = peak if job.precision.head_bits < 16 else plain_peak
+    rows = tokens / (1 if decoding else split.context)
+    flops, read = 2 * rows / split.tensor, 1 / (device.bandwidth * split.tensor)
+
+    # Tokens choose their experts independently; those that none chooses are not read.
+    routed = rows * split.expert
+    touched = (1 - (1 - experts.per_token / experts.count) ** max(1, routed)) / split.expert
+    widened = (model.dense + model.head + experts.weights * touched) * (job.precision.bits < 16)
+    widened *= device.unit(arithmetic(job)) not in ("float8", "float4")
+    few = rows <= _FEW_ROWS
+    values = 4 * model.width + (model.attention_width + model.feed_forward_width) / split.tensor
+    if job.training:  # sequence parallelism divides the residual stream too
+        values -= 4 * model.width * (1 - 1 / split.tensor)
+    traffic = forward_traffic(job, tokens, decoding)
+    return Work(
+        dense_compute=flops * model.dense / dense_peak,
+        dense_memory=weights.dense * read,
+        expert_compute=flops * experts.active / peak,
+        expert_memory=weights.experts * touched * read,
+        head_compute=flops * predicted / tokens * model.head / head_peak,
+        head_memory=weights.head * read * min(1, predicted),
+        blocking=traffic.blocking,
+        background=traffic.background + (0 if job.training else gather_seconds(job) * split.pipeline),
+        unpack=widened / split.tensor / device.peak("float32") if few else 0,
+        convert_memory=0 if few else widened * 2 * read,
+        activation_memory=rows * model.layers * values * job.plain_bytes / device.bandwidth,
+        layers=model.layers,
+        expert_layers=experts.layers,
+        hops=traffic.hops,
+        dense_doublings=max(0, math.log2(dense_peak / plain_peak)),
+        expert_doublings=max(0, math.log2(peak / plain_peak)),
+    )
+
+
+def _with_prompt_attention(work: Work, job: Job, sequences: float) -> Work:
+    model, split = job.model, job.split
+    share = sequences / (split.tensor * split.context)
+    pairs = [(kind, kind.layers * kind.pairs(job.prompt) * share) for kind in model.attention]
+    recurrent = 6 * model.state * job.prompt * share
+    return work._replace(
+        attention_compute=(recurrent + sum(n * kind.prefill_flops for kind, n in pairs))
+        / _attention_peak(job),
+        score_memory=sum(n for _, n in pairs) * model.heads * 4 / job.device.bandwidth,
+    )
+
+
+def _prefill(job: Job) -> Work:
+    sequences, stages = job.local_batch, job.split.pipeline
+    tokens = sequences * job.prompt
+    passes = math.ceil(tokens / (job.engine.chunk * job.split.context))
+    work = _forward(job, tokens / passes, sequences / passes if job.model.generates else 0, decoding=False)
+    work = _with_prompt_attention(work, job, sequences / passes)._replace(sequences=sequences / passes)
+    # The first pass crosses every stage; each later one finishes a stage's time after the last.
+    return work.times((passes + stages - 1) / stages)
+
+
+def _decode(job: Job) -> Work:
+    """All the steps that follow the prompt, at their average context."""
+    model, split, device = job.model, job.split, job.device
+    # A token crosses the stages in turn, but each stage can serve another part of the batch meanwhile.
+    sequences = job.local_batch / (1 if job.engine.by_layer else min(job.local_batch, split.pipeline))
+    share = sequences / split.context
+    read = sequences * model.state * 8 / split.tensor  # a float32 state is read and written
+    flops = 0.0
+    for kind in model.attention:
+        seen = (kind.pairs(job.prompt + job.generate) - kind.pairs(job.prompt)) / job.generate
+        read += share * seen * job.cache_bytes(kind)
+        flops += share * seen * kind.layers * kind.decode_flops / split.tensor
+    work = _forward(job, sequences, sequences, decoding=True)._replace(
+        cache_compute=flops / _attention_peak(job), cache_memory=read / device.bandwidth, sequences=sequences
+    )
+    return work.times(job.generate)
+
+
+def _training_step(job: Job) -> Work:
+    split, micro_batches = job.split, job.micro_batches
+    sequences = job.local_batch / micro_batches
+    tokens = sequences * job.prompt
+    forward = _with_prompt_attention(_forward(job, tokens, tokens, decoding=False), job, sequences)
+    products, attention, activations = _TRAINING_COST[job.recompute]
+    step = forward._replace(
+        head_compute=forward.head_compute * 3 / products,  # the head is never recomputed
+        attention_compute=forward.attention_compute * attention / products,
+        activation_memory=forward.activation_memory * activations / products,
+        blocking=forward.blocking * (products - 1) / products,  # the backward pass communicates once
+        unpack=0,
+        convert_memory=0,
+    ).times(products * micro_batches / split.pipeline)
+    # Weights are gathered for each pass and gradients scattered, unless a pipeline keeps them for the step.
+    gathers = 3 * micro_batches if split.pipeline == 1 else 2
+    parameters = unsharded_bytes(job) / shards(job) / job.plain_bytes
+    return step._replace(
+        background=step.background + gathers * gather_seconds(job) + averaging_seconds(job),
+        optimizer_memory=parameters * _OPTIMIZER_BYTES / job.device.bandwidth,
+        bubble=(split.pipeline - 1) / micro_batches,
+    )
