@@ -12,6 +12,7 @@ from matloom import __version__
 COMMANDS: tuple[str, ...] = (
     "bench",
     "pack",
+    "plan",
     "info",
 )
 
