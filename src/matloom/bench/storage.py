@@ -81,8 +81,8 @@ def _convert(value: Any, kind: Any, where: str, *, positive: bool = False) -> An
         return _convert_record(value, kind, where)
     _require(type(value) is kind or (kind is float and type(value) is int), where, _KIND_NAMES[kind])
     if kind in (int, float):
-        lowest = _SMALLEST if positive else 0
-        _require(lowest <= value <= _LARGEST, where, f"between {lowest:g} and {_LARGEST:g}")
+        in_range = _SMALLEST <= value <= _LARGEST or (value == 0 and not positive)
+        _require(in_range, where, f"{'' if positive else '0, or '}from {_SMALLEST:g} to {_LARGEST:g}")
     return value
 
 

@@ -13,6 +13,7 @@ COMMANDS: tuple[str, ...] = (
     "bench",
     "pack",
     "plan",
+    "report",
     "info",
 )
 

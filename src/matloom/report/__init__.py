@@ -1,0 +1,1 @@
+"""One self-contained HTML page, made from the benchmark's results and the planner's answers."""
