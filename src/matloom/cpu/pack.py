@@ -100,6 +100,8 @@ def pack(
     rows, columns = w.shape
     parts = {name: aligned_empty(spec) for name, spec in format.layout(rows, columns).items()}
     panels = len(parts["codes"])
+    if panels == 0:
+        return Weights(format.name, (rows, columns), parts)
     operands = quantize.Operands(w, **parts, unbounded=np.zeros(panels, np.uint8))
 
     with np.errstate(all="ignore"):

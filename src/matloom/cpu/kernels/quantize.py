@@ -24,7 +24,7 @@ from matloom.formats import GROUP_SIZE, Format, float8
 from matloom.jit import F32, I16, I32, U8, Builder, Pointer, Type, Value
 from matloom.jit.vectors import fold
 
-SCRATCH_BYTES = 2 * GROUP_SIZE * FLOATS.size
+SCRATCH_BYTES = 3 * GROUP_SIZE * FLOATS.size
 
 _GROUP_ENCODERS = {"int8": encode_int8, "int4": encode_int4}
 

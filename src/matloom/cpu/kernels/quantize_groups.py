@@ -1,7 +1,7 @@
 """Choosing the scale of a group of 32 weights, for 16 rows at once: a vector is a column.
 
-Weights come divided by their row's largest magnitude. No multiply-add is fused and no sum crosses lanes,
-so every processor makes the same choices.
+Weights come divided by their row's largest magnitude. No sum crosses lanes, and a multiply-add is fused
+only where its product is exact, so every processor makes the same choices.
 """
 
 from typing import NamedTuple
@@ -14,15 +14,19 @@ from matloom.jit import F32, I16, I32, Builder, Operand, Pointer, Value
 
 # Adding this rounds to an integer, which then stands in the low bits.
 _ROUNDER = 1.5 * 2**23
+_ROUNDER_BITS = int(np.float32(_ROUNDER).view(np.int32))
 _BFLOAT_STEP = 1 << 16
 
 # int8 tries this many consecutive bfloat16 scales, from the one that just covers the group.
-_INT8_TRIALS = 8
+_INT8_TRIALS = 6
 _INT8_LEAST_PEAK = 2.0**-118  # Below this a scale would be subnormal.
 
 # int4 tries spreading a group's range over so many steps. Beyond 15 the ends are clipped.
-_INT4_FEWEST_STEPS, _INT4_STEP_INCREMENT, _INT4_TRIALS = 14.0, 0.25, 12
+# Three times as many trials leave a model's output no closer.
+_INT4_FEWEST_STEPS, _INT4_STEP_INCREMENT, _INT4_TRIALS = 14.0, 0.5, 6
 _INT4_LEAST_SCALE = 2.0**-31
+# The trials see a group's range as this many integers. With 4 bits of level and 8 of weight, that makes 24.
+_GRID = 2.0**11
 # A weight of its group's mean square counts this much more than a zero: models lean on their large weights.
 _EMPHASIS = 0.3
 
@@ -61,15 +65,24 @@ def _without_overflow(code: Builder, scale: Value, largest_level: Operand, row_s
     return code.minimum(scale, _down_to_bfloat(headroom / largest_level))
 
 
+def _clamp_rounded(code: Builder, biased: Value, least: int, most: int) -> Value:
+    """The bits of a number to which `_ROUNDER` was added, kept within limits."""
+    return _clamp(code, biased.view(I32), _ROUNDER_BITS + least, _ROUNDER_BITS + most)
+
+
 def _store_codes(
     code: Builder, group: Group, inverse: Value, zero: Operand, limits: tuple[int, int], shifts: list[int]
 ) -> None:
     """Round the columns to levels within `limits`, and put each run of them in a word, at `shifts`."""
+    bias = zero + _ROUNDER
     with code.loop(GROUP_SIZE // len(shifts)) as step:
-        word = code.constant(WORDS, 0)
+        # Starting from here, the rounder's own bits cancel.
+        word = code.constant(WORDS, -sum(_ROUNDER_BITS << shift for shift in shifts))
         for place, shift in enumerate(shifts):
-            level = _nearest(group.values[step * len(shifts) + place] * inverse) + zero
-            word |= _clamp(code, level, *limits).to(I32) << shift
+            word += (
+                _clamp_rounded(code, group.values[step * len(shifts) + place] * inverse + bias, *limits)
+                << shift
+            )
         group.codes.pointer(WORDS)[step] = word
 
 
@@ -102,42 +115,54 @@ def encode_int8(code: Builder, group: Group) -> None:
     group.scales[0] = (code.select(is_zero, 0, scale).view(I32) >> 16).to(I16)
 
 
-def _weigh(code: Builder, group: Group) -> tuple[Value, Value]:
-    """Fill `spare` with how much each weight's error counts, and give the ends of a range that includes 0."""
+def _weigh(code: Builder, group: Group, grid: Pointer, weights: Pointer) -> tuple[Value, Value]:
+    """Put the group's range, which includes 0, on the grid, and tell how much each weight's error counts.
+
+    Gives the grid's spacing, and the middle of the range on it.
+    """
     low, high, energy = (code.variable(FLOATS, 0) for _ in range(3))
     with code.loop(GROUP_SIZE) as column:
         value = group.values[column]
         low.value, high.value = code.minimum(low.value, value), code.maximum(high.value, value)
         energy.value += value * value
+    span = code.maximum(high.value - low.value, _INT4_LEAST_SCALE)
+    to_grid = _GRID / span
     emphasis = _EMPHASIS * GROUP_SIZE / code.maximum(energy.value, _INT4_LEAST_SCALE**2)
     with code.loop(GROUP_SIZE) as column:
         value = group.values[column]
-        group.spare[column] = (value * value * emphasis + 1) * group.importance[column].splat(SIDE)
-    return low.value, high.value
+        grid[column] = _nearest(value * to_grid)
+        weights[column] = _down_to_bfloat((value * value * emphasis + 1) * group.importance[column])
+    return span / _GRID, (high.value + low.value) * 0.5 * to_grid
+
+
+def _fit(code: Builder, grid: Pointer, weights: Pointer, inverse: Value, zero: Value) -> tuple[Value, Value]:
+    """Round the grid's numbers to levels, and give the weighted sums of level · number and of level²."""
+    bias = zero + _ROUNDER
+    overlap, size = code.variable(FLOATS, 0), code.variable(FLOATS, 0)
+    with code.loop(0, GROUP_SIZE, 2) as pair:
+        for column in (pair, pair + 1):
+            number = grid[column]
+            level = _clamp_rounded(code, code.fma(number, inverse, bias), 0, int4.LARGEST).view(F32) - bias
+            weighted = level * weights[column]
+            overlap.value = code.fma(weighted, number, overlap.value)
+            size.value = code.fma(weighted, level, size.value)
+    return overlap.value, size.value
 
 
 def encode_int4(code: Builder, group: Group) -> None:
     """Each trial centres the range on the 16 levels, rounds, and fits the scale to that by least squares."""
-    low, high = _weigh(code, group)
-    span, middle = code.maximum(high - low, _INT4_LEAST_SCALE), (high + low) * 0.5
-    per_span = 1 / span
+    grid, weights = group.spare, group.spare + GROUP_SIZE
+    spacing, middle = _weigh(code, group, grid, weights)
     best_scale, best_zero = code.variable(FLOATS, _INT4_LEAST_SCALE), code.variable(FLOATS, 0)
     least_cost = code.variable(FLOATS, np.inf)
     with code.loop(_INT4_TRIALS) as trial:
-        inverse = per_span * (trial.to(I32).to(F32) * _INT4_STEP_INCREMENT + _INT4_FEWEST_STEPS)
+        inverse = (trial.to(I32).to(F32) * _INT4_STEP_INCREMENT + _INT4_FEWEST_STEPS) / _GRID
         zero = _clamp(code, _nearest(int4.LARGEST / 2 - middle * inverse), 0, int4.LARGEST)
-        lowest, highest = -zero, int4.LARGEST - zero
-        overlap, size = code.variable(FLOATS, 0), code.variable(FLOATS, 0)
-        with code.loop(0, GROUP_SIZE, 2) as pair:
-            for column in (pair, pair + 1):
-                value = group.values[column]
-                level = _clamp(code, _nearest(value * inverse), lowest, highest)
-                weighted = level * group.spare[column]
-                overlap.value += weighted * value
-                size.value += weighted * level
-        scale = _to_bfloat(code.maximum(overlap.value / size.value, _INT4_LEAST_SCALE))
+        overlap, size = _fit(code, grid, weights, inverse, zero)
+        overlap *= spacing
+        scale = _to_bfloat(code.maximum(overlap / size, _INT4_LEAST_SCALE))
         # The weighted squared error, less a term that all trials share.
-        cost = scale * (scale * size.value - 2 * overlap.value)
+        cost = scale * (scale * size - 2 * overlap)
         is_better = cost < least_cost.value
         for best, found in ((best_scale, scale), (best_zero, zero), (least_cost, cost)):
             best.value = code.select(is_better, found, best.value)

@@ -1,4 +1,4 @@
-"""Reading a weight matrix of any dtype and strides in squares, and the pass that surveys it for quantizing."""
+"""Reading a weight matrix of any dtype and strides in squares, and surveying it for the quantizers."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
