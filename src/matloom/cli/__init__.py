@@ -15,6 +15,7 @@ COMMANDS: tuple[str, ...] = (
     "plan",
     "report",
     "info",
+    "asm",
 )
 
 WRONG_USE = 2
