@@ -1,7 +1,41 @@
 """Matrix multiplication at the hardware's limit, in every precision."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from matloom.api.explain import explain
+from matloom.api.linear import linear
+from matloom.api.matmul import matmul
 from matloom.api.pack import pack
+from matloom.cpu.threads import get_threads, set_threads
 from matloom.formats import Weights, load, save
 
-__all__ = ["Weights", "load", "pack", "save"]
+if TYPE_CHECKING:
+    from matloom import gpu as gpu
+    from matloom import torch as torch
+    from matloom.planner import Plan, plan, rank_hardware
+
+__all__ = [
+    "Plan",
+    "Weights",
+    "explain",
+    "get_threads",
+    "linear",
+    "load",
+    "matmul",
+    "pack",
+    "plan",
+    "rank_hardware",
+    "save",
+    "set_threads",
+]
 __version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> Any:
+    """The planner and the parts that need PyTorch are imported when they are first used."""
+    if name in ("Plan", "plan", "rank_hardware"):
+        return getattr(import_module("matloom.planner"), name)
+    if name in ("gpu", "torch"):
+        return import_module(f"matloom.{name}")
+    raise AttributeError(f"module 'matloom' has no attribute {name!r}")

@@ -22,6 +22,7 @@ _BUSY, _WORKERS = 3, 4  # In mailbox 0, which has no worker.
 _PAUSES_PER_YIELD = 64
 _YIELDS_BEFORE_SLEEP = 400  # About a millisecond.
 _HUGE_PAGE, _MADV_HUGEPAGE = 2 << 20, 14
+_MOST_WITH_HUGE_PAGES = 8  # Threads. Rounding up for more would take too much memory.
 _OBJECT_HEADER = object.__basicsize__  # An ndarray's data pointer follows it, and its type ends it.
 _BYTES_HEADER = bytes.__basicsize__ - 1
 
@@ -269,7 +270,7 @@ class _Pool:
         least = code.variable(I64, job.scratch_bytes)
         with code.loop(threads.value) as each:
             box = first.offset(each * MAILBOX_BYTES)
-            self.reserve(box, job.scratch_bytes, has_pool)
+            self.reserve(box, job.scratch_bytes, has_pool & (threads.value <= _MOST_WITH_HUGE_PAGES))
             least.value = code.minimum(least.value, box[_SCRATCH_BYTES])
 
         has_memory = least.value == job.scratch_bytes

@@ -1,0 +1,110 @@
+"""`explain`: what a product would get. Nothing is compiled or computed."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from matloom import shapes
+from matloom.api.arrays import check_floats, layout_of, torch_side
+from matloom.api.matmul import array_product, loop_dtype, overrides
+from matloom.cpu import linear, matmul, targets, threads
+from matloom.cpu.kernels.convert import element_of
+from matloom.cpu.product import Layout
+from matloom.cpu.schedule import Schedule
+from matloom.formats import Weights
+from matloom.formats.tensors import as_array, is_tensor
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """Whose `library` computes a product and, if it is matloom's on a CPU, how. It prints as a few lines."""
+
+    library: str
+    kernel: str
+    path: str | None = None
+    target: str | None = None
+    tile: tuple[int, int] | None = None  # Rows and columns.
+    block: tuple[int, int, int] | None = None  # Rows, depth and columns.
+    threads: int | None = None
+    notes: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        facts = {
+            "library": self.library,
+            "kernel": self.kernel,
+            "path": self.path,
+            "target": self.target,
+            "tile": self.tile and "{} rows × {} columns".format(*self.tile),
+            "block": self.block and "{} rows × {} deep × {} columns".format(*self.block),
+            "threads": self.threads,
+            "notes": "; ".join(self.notes),
+        }
+        return "\n".join(f"{name:8}{fact}" for name, fact in facts.items() if fact)
+
+
+def _describe(schedule: Schedule) -> Explanation:
+    product, path, target = schedule.product, schedule.path, targets.current()
+    sides = ("a", "b")[:: -1 if product.is_transposed else 1]
+    packed = [side for side, packer in zip(sides, (path.pack_left, path.pack_right), strict=True) if packer]
+    notes = [f"packs {' and '.join(sorted(packed))} block by block" if packed else "packs nothing"]
+    notes += ["computes the transposed product"] * product.is_transposed
+    notes += [f"a stack of {product.items}"] * (product.items > 1)
+    notes += [f"sums the depth in {schedule.parts} parts"] * (schedule.parts > 1)
+    notes += ["emulated: this processor lacks the target's instructions"] * target.emulated
+    sizes = (product.rows, product.depth, product.columns)
+    rows, depth, columns = map(min, schedule.block, sizes)
+    name = "stacked" if product.items > 1 and path.name == "small" else path.name
+    return Explanation(
+        "matloom",
+        path.arithmetic.name,
+        name,
+        target.name,
+        path.tile,
+        (rows, depth, columns),
+        schedule.threads,
+        tuple(notes),
+    )
+
+
+def _empty() -> Explanation:
+    return Explanation("matloom", "none: the result is empty")
+
+
+def _on_weights(x: np.ndarray, w: Weights, count: int) -> Explanation:
+    check_floats("linear", x=x.dtype)
+    own = layout_of(x)
+    out = Layout.dense(shapes.linear_shape(x.shape, w.shape), own.element)
+    if 0 in out.shape:
+        return _empty()
+    product, rounds = linear.product_of(own, out, None, None), shapes.rounds_input("auto", w.format)
+    return _describe(linear.schedule(targets.current(), product, w.format, rounds, count))
+
+
+def _on_arrays(a: np.ndarray, b: np.ndarray, dtype: Any, count: int) -> Explanation:
+    loop = loop_dtype(a, b, None, dtype, "same_kind")
+    shape = shapes.matmul_shape(a.shape, b.shape)
+    if loop is None or not (element := element_of(loop)):
+        return Explanation("numpy", f"numpy.matmul, since matloom has no kernel for {a.dtype} with {b.dtype}")
+    if 0 in shape:
+        return _empty()
+    # A dtype that kernels cannot read is cast first.
+    a, b = (each if element_of(each.dtype) else each.astype(loop) for each in (a, b))
+    return _describe(
+        matmul.schedules(targets.current(), array_product(a, b, Layout.dense(shape, element), loop), count)[0]
+    )
+
+
+def explain(a: Any, b: Any, /, *, dtype: Any = None) -> Explanation:
+    """Which kernel, blocking and threads `matmul(a, b)` gets, or whose library. For `Weights`, `linear(a, b)`."""
+    count = threads.get_threads()
+    if is_tensor(a) or is_tensor(b):
+        if elsewhere := torch_side().explain(a, b, dtype):
+            return Explanation(*elsewhere)
+        count, dtype = torch_side().cpu_settings(a, dtype)
+        a, b = as_array(a), b if isinstance(b, Weights) else as_array(b)
+    elif overrides(a) or overrides(b):
+        return Explanation("numpy", "numpy.matmul, since an operand has its own __array_ufunc__")
+    if isinstance(b, Weights):
+        return _on_weights(np.asarray(a), b, count)
+    return _on_arrays(np.asarray(a), np.asarray(b), dtype, count)

@@ -1,0 +1,64 @@
+"""Reading and writing runs of elements that may be short, or lie apart."""
+
+from collections.abc import Iterator
+
+from matloom.cpu.targets import Target
+from matloom.jit import Builder, Operand, Pointer, Value
+
+LINE = 64  # Bytes in a cache line, and in one step of a packed panel.
+
+
+def load(
+    code: Builder,
+    target: Target,
+    source: Pointer,
+    lanes: int,
+    count: Value | None = None,
+    gap: Value | None = None,
+) -> Value:
+    """`lanes` elements, or `count` and then zeros; adjacent, or `gap` bytes from one to the next."""
+    if gap is None:
+        return source.vector(0, lanes) if count is None else target.load_partial(code, source, count, lanes)
+    vector = code.variable(source.element.vector(lanes), 0)
+    if count is None:
+        for lane in range(lanes):
+            vector.value = vector.value.with_lane(lane, source.offset(gap * lane)[0])
+        return vector.value
+    room = code.buffer(source.element, lanes)
+    room[0] = vector.value
+    with code.loop(count) as index:
+        room[index] = source.offset(gap * index)[0]
+    return room.vector(0, lanes)
+
+
+def store(
+    code: Builder,
+    target: Target,
+    destination: Pointer,
+    vector: Value,
+    count: Value | None = None,
+    gap: Value | None = None,
+) -> None:
+    """The reverse of `load`."""
+    if gap is None and count is None:
+        destination[0] = vector
+    elif gap is None:
+        target.store_partial(code, destination, vector, count)
+    else:
+        room = code.buffer(destination.element, vector.type.lanes)
+        room[0] = vector
+        with code.loop(vector.type.lanes if count is None else count) as index:
+            destination.offset(gap * index)[0] = room[index]
+
+
+def runs(code: Builder, length: Value, lanes: int) -> Iterator[tuple[Value, Value | None]]:
+    """`for first, count in runs(...)` writes its body twice: for whole runs (count None), and for a short last one."""
+    whole = length & -lanes
+    with code.loop(0, whole, lanes) as first:
+        yield first, None
+    with code.when(whole < length):
+        yield whole, length - whole
+
+
+def clamp(code: Builder, count: Operand, most: Operand) -> Value:
+    return code.maximum(code.minimum(count, most), 0)

@@ -1,0 +1,86 @@
+"""Activation functions on float32 and float64 vectors, good to a few units in the last place. NaN stays NaN."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import numpy as np
+
+from matloom.jit import I32, I64, Builder, Value
+
+_ERFC_REACH = 26.0  # Beyond it erfc is below 1e-295.
+
+
+def _polynomial(code: Builder, x: Value, coefficients: Sequence[float]) -> Value:
+    """Lowest power first."""
+    result = code.constant(x.type, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        result = code.fma(result, x, coefficient)
+    return result
+
+
+def _exp_parts(code: Builder, x: Value) -> tuple[Value, Value]:
+    """(s, p) with exp(x) = s + s·p, for x up to about 88. Where that would be subnormal, s is zero."""
+    integer, fraction, bias, terms = (I32, 23, 127, 7) if x.type.bits == 32 else (I64, 52, 1023, 13)
+    x = code.maximum(-bias * math.log(2), x)
+    # Adding this leaves the nearest integer, with the exponent's bias, in the lowest bits.
+    magic = 1.5 * 2**fraction + bias
+    rounded = code.fma(x, 1 / math.log(2), magic)
+    n = rounded - magic
+    high = 0.693145751953125  # ln 2 in so few bits that n times it is exact.
+    rest = code.fma(n, -1.4286068203094173e-06, code.fma(n, -high, x))
+    series = _polynomial(code, rest, [1 / math.factorial(power) for power in range(1, terms + 1)])
+    return (rounded.view(integer) << fraction).view(x.type.scalar), series * rest
+
+
+def exp(code: Builder, x: Value) -> Value:
+    """For x up to about 88. Results below the smallest normal number are zero."""
+    scale, fraction = _exp_parts(code, x)
+    return code.fma(scale, fraction, scale)
+
+
+def sigmoid(code: Builder, x: Value) -> Value:
+    small = exp(code, -abs(x))
+    return code.select(x < 0, small, 1.0) / (1.0 + small)
+
+
+def tanh(code: Builder, x: Value) -> Value:
+    scale, fraction = _exp_parts(code, -2.0 * abs(x))
+    minus = code.fma(scale, fraction, scale - 1.0)
+    return code.intrinsic(f"copysign.{x.type.suffix}", x.type, minus / (minus + 2.0), x)
+
+
+@cache
+def _tail_fit(degree: int) -> tuple[float, list[float]]:
+    """erfc(z)·exp(z²)/(2t) as a polynomial in t − middle, for t = 1/(2 + z), where it is smooth."""
+
+    def smooth(t: float) -> float:
+        z = 1 / t - 2
+        return math.erfc(z) * math.exp(z * z) / (2 * t)
+
+    low, high = 1 / (2 + _ERFC_REACH), 0.5
+    fit = np.polynomial.Chebyshev.interpolate(np.vectorize(smooth), degree, domain=[low, high])
+    powers = np.polynomial.chebyshev.cheb2poly(fit.coef)
+    return (low + high) / 2, [float(each) * (2 / (high - low)) ** power for power, each in enumerate(powers)]
+
+
+def gelu(code: Builder, x: Value) -> Value:
+    middle, coefficients = _tail_fit(9 if x.type.bits == 32 else 22)
+    t = 1.0 / code.fma(abs(x), math.sqrt(0.5), 2.0)
+    tail = exp(code, x * x * -0.5) * t * _polynomial(code, t - middle, coefficients)
+    return x * code.select(x < 0, tail, 1.0 - tail)
+
+
+def gelu_tanh(code: Builder, x: Value) -> Value:
+    factor = 2 * math.sqrt(2 / math.pi)
+    return x * sigmoid(code, x * code.fma(x * x, factor * 0.044715, factor))
+
+
+ACTIVATIONS: dict[str, Callable[[Builder, Value], Value]] = {
+    "relu": lambda code, x: code.maximum(0.0, x),
+    "gelu": gelu,
+    "gelu_tanh": gelu_tanh,
+    "silu": lambda code, x: x * sigmoid(code, x),
+    "sigmoid": sigmoid,
+    "tanh": tanh,
+}

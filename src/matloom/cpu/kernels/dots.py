@@ -1,0 +1,120 @@
+"""The multiplier for a few rows against columns that lie along the depth, as in `x @ w.T`.
+
+Nothing is transposed: each sum has a vector of its own, whose lanes are added up at the end.
+In its `Walk`, `panel_stride` goes from one column to the next.
+"""
+
+from typing import Any, NamedTuple
+
+from matloom.cpu.kernels import ENTRY
+from matloom.cpu.kernels.access import LINE, load
+from matloom.cpu.kernels.arithmetic import Arithmetic
+from matloom.cpu.kernels.convert import Element, cast
+from matloom.cpu.kernels.tiles import MULTIPLIER, Walk, deposit, row_tiles
+from matloom.cpu.targets import Target
+from matloom.jit import I64, Builder, Pointer, Value, vectors
+
+
+class Dots(NamedTuple):
+    arithmetic: Arithmetic
+    chain: tuple[Element, ...]  # Casts the right operand.
+    rows: int
+    columns: int
+
+
+def _tile(
+    code: Builder,
+    target: Target,
+    spec: Dots,
+    left: list[Pointer],
+    right: list[Pointer],
+    depth: Value,
+    ahead: Value,
+    pace: Value,
+) -> list[Value]:
+    """For each row, a vector of its sums with the columns."""
+    arithmetic = spec.arithmetic
+    lanes = target.lanes(arithmetic.word)
+    run = lanes * arithmetic.run
+    # A lone row takes two vectors of depth at a time, in sums of their own, to keep enough in flight.
+    ways = 2 if len(left) == 1 else 1
+    sums = [
+        [[code.variable(arithmetic.total.storage.vector(lanes), 0) for _ in right] for _ in left]
+        for _ in range(ways)
+    ]
+
+    def advance(way: int, k: Value, count: Value | None) -> None:
+        factors = [load(code, target, row + k, run, count).view(arithmetic.word) for row in left]
+        for j, column in enumerate(right):
+            numbers = cast(
+                code, target, load(code, target, column + k, run, count), *spec.chain, arithmetic.right
+            )
+            for row, factor in zip(sums[way], factors, strict=True):
+                row[j].value = arithmetic.accumulate(
+                    code, target, row[j].value, factor, numbers.view(arithmetic.word)
+                )
+
+    stride = max(ways * run, min(LINE // spec.chain[0].size, 4 * run))
+    whole, wanted = depth & -stride, code.variable(I64, ahead)
+    with code.loop(0, whole, stride) as k:
+        for column in right:
+            for line in range(0, stride * spec.chain[0].size, LINE):
+                column.offset(wanted.value + line).prefetch()
+        wanted.value += pace * stride >> 6
+        for index in range(stride // run):
+            advance(index % ways, k + index * run, None)
+    with code.loop(whole, depth, run) as k:
+        advance(0, k, code.minimum(depth - k, run))
+    totals = [[cell.value for cell in row] for row in sums[0]]
+    if ways == 2:
+        totals = [[arithmetic.combine(a, b.value) for a, b in zip(totals[0], sums[1][0], strict=True)]]
+    return [vectors.fold_each(row, arithmetic.combine) for row in totals]
+
+
+def emit_dots(code: Builder, target: Target, spec: Dots) -> None:
+    """`Walk.pace` is bytes per 64 of depth."""
+    arithmetic = spec.arithmetic
+    with code.function(ENTRY, MULTIPLIER) as (
+        settings,
+        left,
+        right,
+        _,
+        sums,
+        rows,
+        column,
+        columns,
+        start,
+        depth,
+        adds,
+    ):
+        walk: Any = settings.fields(Walk)
+        left, sums = left.pointer(arithmetic.left.storage), sums.pointer(arithmetic.total.storage)
+        right = right.pointer(spec.chain[0].storage).offset(column * walk.panel_stride) + start
+        with code.loop(0, columns, spec.columns) as first:
+            count = code.minimum(columns - first, spec.columns)
+            # Past the last column, that column is read again.
+            tops = [
+                right.offset((first + code.minimum(j, count - 1)) * walk.panel_stride)
+                for j in range(spec.columns)
+            ]
+            with code.loop(0, code.maximum(depth, 1), walk.chunk) as offset:
+                length = code.minimum(walk.chunk, depth - offset)
+                # The last chunk looks ahead to the next columns' first.
+                is_last = offset + walk.chunk >= depth
+                ahead = code.select(
+                    is_last, walk.panel_stride * spec.columns - offset * spec.chain[0].size, walk.ahead
+                )
+                for number, row, height in row_tiles(code, rows, spec.rows):
+                    own = [left.offset((row + i) * walk.left_stride) + offset for i in range(height)]
+                    lead = ahead + number * (walk.pace * length >> 6)
+                    totals = _tile(
+                        code, target, spec, own, [top + offset for top in tops], length, lead, walk.pace
+                    )
+                    cells = [
+                        (sums.offset((row + i) * walk.sums_stride) + first, code.variable(total.type, total))
+                        for i, total in enumerate(totals)
+                    ]
+                    for is_whole in code.either(count == spec.columns):
+                        deposit(
+                            code, target, arithmetic, cells, adds | offset != 0, None if is_whole else count
+                        )

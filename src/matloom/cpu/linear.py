@@ -1,0 +1,156 @@
+"""`linear` on `Weights`.
+
+Whatever the batch, a row's sum is formed in the same order: `_CHUNK` of the depth at a time, each from zero.
+Tiles, blocks and widening differ with the batch, but none of them changes a bit.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from matloom.cpu import host, paths, threads
+from matloom.cpu.kernels import arithmetic as arithmetics
+from matloom.cpu.kernels.convert import BFLOAT16, FLOAT32, FLOAT64
+from matloom.cpu.kernels.driver import Axis
+from matloom.cpu.kernels.groups import GroupTiling, emit_rounder, method_for
+from matloom.cpu.kernels.packing import Strides
+from matloom.cpu.kernels.readers import Words
+from matloom.cpu.kernels.tiles import Tiling, Walk, emit_tiles
+from matloom.cpu.kernels.weights import FLOAT8_FACTOR, READERS, Groups, PanelStrides, emit_widener, step_bytes
+from matloom.cpu.matmul import LONG_CYCLES
+from matloom.cpu.product import Layout, Matrix, Product, merge_axes
+from matloom.cpu.schedule import Cycles, Kernel, Path, Schedule, ceil_divide, even_block, odd_lines
+from matloom.cpu.targets import Target, current
+from matloom.cpu.threads import Workers
+from matloom.formats import GROUP_SIZE, PANEL_ROWS
+
+T = paths.T
+_CHUNK = 256
+_GROUP_CHUNK = 1024  # With rounded inputs each group is one addition.
+_SCALES = {"float8_e4m3fn": FLOAT8_FACTOR, "int8": 1.0, "int4": 1.0}
+_COLUMN_BLOCK = 256
+
+
+def _panel_strides(format: str, depth: int) -> PanelStrides:
+    reader = READERS[format]
+    steps = ceil_divide(depth, reader.words)
+    return PanelStrides(steps * step_bytes(reader), steps * PANEL_ROWS * 2)
+
+
+def _streamed(
+    target: Target, product: Product, format: str, tiling: Tiling, chunk: int, effort: float
+) -> Path:
+    """The weights pass once, straight from memory, while a block of rows stays in the second-level cache."""
+    lanes, strides, size = (
+        target.lanes(FLOAT32.storage),
+        _panel_strides(format, product.depth),
+        step_bytes(READERS[format]),
+    )
+    span = max(tiling.vectors * lanes, PANEL_ROWS)
+    room = (
+        min(host.caches().l2, 1 << 20) // T["w_l2"] // (chunk // tiling.step_depth * tiling.left_step_bytes)
+    )
+    rows = even_block(product.rows, room, tiling.rows)
+    depth = min(max(1, room // rows), ceil_divide(max(product.depth, 1), chunk)) * chunk
+    walk = Walk(0, 0, strides.codes, size, strides.scales, span, chunk, ahead=T["w_ahead"], pace=size)
+    if (strips := ceil_divide(rows, tiling.rows)) > 1:
+        # Each strip asks for its share of the next chunk, so that memory is never idle.
+        steps, pace = ceil_divide(min(chunk, product.depth), tiling.step_depth), ceil_divide(size, strips)
+        walk = walk._replace(
+            ahead=steps * size,
+            pace=pace,
+            lead=steps * size // strips,
+            turn=span // PANEL_ROWS * strides.codes,
+        )
+    shape = (tiling.rows, tiling.vectors)
+    multiply = effort * paths.tile_cycles(
+        product.rows, product.depth, ceil_divide(product.columns, lanes), shape
+    )
+    cycles = Cycles(multiply, 0, strides.codes * ceil_divide(product.columns, PANEL_ROWS) / 8)
+    kernel, block = Kernel(emit_tiles, (tiling,), walk), (rows, depth, _COLUMN_BLOCK)
+    return Path("weights", tiling.arithmetic, kernel, (tiling.rows, span), block, cycles, most_rows=rows)
+
+
+def _rounded(target: Target, product: Product, format: str, reader: Groups) -> Path:
+    method, left = method_for(target, reader), product.left
+    shape = (6, 2) if target.registers == 32 else (4, 2)
+    if product.rows == 1:
+        shape = (1, T.get("gv", 4))
+    tiling = GroupTiling(arithmetics.PLAIN[FLOAT32], reader, *shape, True, method)
+    path = _streamed(target, product, format, tiling, _GROUP_CHUNK, 0.5)
+    spec = (left.element, left.column == left.element.size, method)
+    return path._replace(
+        pack_left=Kernel(emit_rounder, spec, Strides(left.row, left.column)),
+        left_row_bytes=odd_lines(path.block[1] // GROUP_SIZE * tiling.left_step_bytes),
+        cycles=path.cycles._replace(left=product.rows * product.depth * 1.0),
+    )
+
+
+def _exact(target: Target, product: Product, format: str) -> Path:
+    reader, arithmetic = READERS[format], arithmetics.plain(product.loop)
+    shape = paths.tile_shape(target, product.rows)
+    if format == "bfloat16" and product.left.element == BFLOAT16 and target.has("bfloat_dot"):
+        tiling = Tiling(arithmetics.BFLOAT_PAIRS, Words(arithmetics.BFLOAT_PAIRS.word), *shape, streams=True)
+        return paths.with_left(_streamed(target, product, format, tiling, 2 * _CHUNK, 0.5), target, product)
+    # Widening in registers is repeated for every strip of rows.
+    most_rows = 2 if isinstance(reader, Groups) else 12 if format == "float8_e4m3fn" else T["widen"]
+    if product.loop == FLOAT32 and (product.rows <= most_rows or format == "float32"):
+        tiling = Tiling(
+            arithmetic, reader, *((product.rows, 4) if isinstance(reader, Groups) else shape), streams=True
+        )
+        path = _streamed(target, product, format, tiling, _CHUNK, 1)
+    else:
+        widener = Kernel(emit_widener, (reader, arithmetic.word), _panel_strides(format, product.depth))
+        path = paths.packed_path(
+            target, product, arithmetic, widener, product.depth * product.columns / 3, _CHUNK
+        )
+    return paths.with_left(path, target, product, padding=reader.words)
+
+
+def schedule(target: Target, product: Product, format: str, rounds: bool, count: int) -> Schedule:
+    reader = READERS[format]
+    if rounds and isinstance(reader, Groups):
+        path = _rounded(target, product._replace(loop=FLOAT32), format, reader)
+    else:
+        path = _exact(target, product, format)
+    return Schedule(
+        product, paths.with_output(path._replace(scale=_SCALES.get(format)), target, product), count
+    )
+
+
+def product_of(x: Layout, out: Layout, bias: Layout | None, activation: str | None) -> Product:
+    """Leading dimensions become rows as far as their strides allow, and the stack otherwise."""
+    leading = zip(x.shape[:-1], x.strides[:-1], out.strides[:-1], strict=True)
+    stack = merge_axes([Axis(size, left=own, out=other) for size, own, other in leading])
+    loop = FLOAT64 if x.element.name == "float64" else FLOAT32
+    return Product(
+        1,
+        x.shape[-1],
+        out.shape[-1],
+        Matrix(x.element, 0, x.strides[-1]),
+        Matrix(FLOAT32, 0, 0),
+        Matrix(out.element, 0, out.strides[-1]),
+        loop,
+        out.element._replace(swapped=False),
+        stack,
+        bias and Matrix(bias.element, 0, bias.strides[0]),
+        activation,
+    ).with_stack_in_rows()
+
+
+def prepare(
+    product: Product, format: str, rounds: bool, workers: Workers, target: Target | None = None
+) -> Callable[..., None]:
+    """`linear(x, parts, out, bias)`, where `parts` are those of a `Weights` of this format and shape.
+
+    The others are arrays or addresses. If it `rounds`, x is rounded to int8.
+    """
+    if 0 in (product.rows, product.columns, product.items):
+        return lambda x, parts, out, bias: None
+    target, run = target or current(), threads.runner()
+    tasks = schedule(target, product, format, rounds, workers.threads)
+    job = threads.job([tasks.stage(target)], workers, is_long=tasks.cycles > LONG_CYCLES)
+
+    def linear(x: Any, parts: dict[str, Any], out: Any, bias: Any) -> None:
+        run(job, x, parts["codes"], out, bias, parts.get("scales"), parts.get("row_scales"))
+
+    return linear

@@ -1,0 +1,38 @@
+"""The assembly of the kernel that a large operation would get, for any target."""
+
+from matloom import jit
+from matloom.cpu import linear, matmul, native, targets
+from matloom.cpu.kernels.convert import FLOAT32, Element
+from matloom.cpu.product import Layout, product_of
+from matloom.formats import FORMATS
+from matloom.shapes import INTEGER_FORMATS, check_choice
+
+KERNELS = ("matmul", "linear")
+DTYPES = (
+    "float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2",
+    "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "bool",
+)  # fmt: skip
+
+
+def assembly(kernel: str, dtype: str, target: str | None = None) -> str:
+    """The multiplier of `matmul` for operands of a dtype, or of `linear` for weights of a format."""
+    check_choice("kernel", kernel, KERNELS)
+    chosen = targets.named(target) if target else targets.current()
+    square = (1024, 1024)
+    if kernel == "matmul":
+        check_choice("dtype", dtype, DTYPES)
+        element = Element(dtype)
+        narrow = element.size < 4 and dtype != "bool"
+        loop = (FLOAT32 if element.is_float else Element("int32")) if narrow else element
+        operand = Layout.dense(square, element)
+        schedule = matmul.schedules(
+            chosen, product_of(operand, operand, Layout.dense(square, loop), loop), 1
+        )[0]
+    else:
+        check_choice("format", dtype, list(FORMATS))
+        x = Layout.dense((8, 1024), Element(dtype) if dtype == "bfloat16" else FLOAT32)
+        schedule = linear.schedule(
+            chosen, linear.product_of(x, x, None, None), dtype, dtype in INTEGER_FORMATS, 1
+        )
+    multiply = schedule.path.multiply
+    return jit.assembly(native.source(multiply.emit, chosen, *multiply.spec), chosen.machine)

@@ -1,0 +1,106 @@
+"""Products of strided matrices, from their layouts to a job that can be run again and again."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from matloom.cpu import paths, threads
+from matloom.cpu.kernels.driver import Operands
+from matloom.cpu.product import Layout, Matrix, Product, merge_axes
+from matloom.cpu.schedule import Schedule, ceil_divide, even_share
+from matloom.cpu.targets import Target, current
+from matloom.cpu.threads import Workers
+
+LONG_CYCLES = 30_000  # Shorter calls keep the GIL: getting it back can take longer than they do.
+
+_FEW_SUMS = 1 << 14
+_PARTIAL_SUMS = 1 << 18
+_LEAST_DEPTH_SHARE = 1024
+_LEAST_PART_CYCLES = 40_000
+
+
+def _split_depth(target: Target, whole: Schedule, count: int) -> list[Schedule]:
+    """A small result of a long depth is summed in parts: threads can share those, and they lose fewer bits.
+
+    The second schedule adds the parts up, as a row of ones times the matrix of partial sums.
+    """
+    product, path, total = whole.product, whole.path, whole.path.arithmetic.total
+    cells = product.items * product.rows * product.columns
+    parts = min(
+        256,
+        product.depth // _LEAST_DEPTH_SHARE,
+        _PARTIAL_SUMS // cells,
+        int(whole.cycles / _LEAST_PART_CYCLES),
+    )
+    wide_enough = path.multiply.emit is paths.emit_dots and product.columns >= 256
+    if cells > _FEW_SUMS or parts < 2 or wide_enough or product.loop.name == "bool":
+        return [whole]
+    share = even_share(product.depth, 1 << parts.bit_length() - 1, 256)
+    *steps, row, column = Layout.dense(
+        [*(axis.size for axis in product.stack), product.rows, product.columns], total
+    ).strides
+    first = product._replace(
+        out=Matrix(total, row, column),
+        result=total,
+        stack=tuple(axis._replace(out=step, bias=0) for axis, step in zip(product.stack, steps, strict=True)),
+        bias=None,
+        activation=None,
+    )
+    each_row = whole.stack._make(
+        (product.rows, 0, row, product.out.row, product.bias.row if product.bias else 0)
+    )
+    second = product._replace(
+        rows=1,
+        depth=ceil_divide(product.depth, share),
+        left=Matrix(total, 0, total.size),
+        right=Matrix(total, cells * total.size, column),
+        loop=total,
+        stack=merge_axes(
+            [
+                each_row,
+                *(axis._replace(left=0, right=step) for axis, step in zip(product.stack, steps, strict=True)),
+            ]
+        ),
+        is_transposed=False,
+    )
+    return [
+        Schedule(first, path._replace(depth_share=share), count),
+        Schedule(*paths.choose(target, second), count),
+    ]
+
+
+def schedules(target: Target, product: Product, count: int) -> list[Schedule]:
+    """The one or two stages of a product that is not empty, on `count` threads."""
+    return _split_depth(target, Schedule(*paths.choose(target, product.folded()), count), count)
+
+
+def _ordered(schedule: Schedule, a: Any, b: Any, out: Any, bias: Any = None) -> Operands:
+    return Operands(b, a, out, bias) if schedule.product.is_transposed else Operands(a, b, out, bias)
+
+
+def prepare(product: Product, workers: Workers, target: Target | None = None) -> Callable[..., None]:
+    """`multiply(a, b, out, bias)` for operands of these layouts, given as arrays or addresses (None for no bias).
+
+    `out` must not overlap the others.
+    """
+    if 0 in (product.rows, product.columns, product.items):
+        return lambda a, b, out, bias: None
+    target, run = target or current(), threads.runner()
+    steps = schedules(target, product, workers.threads)
+    stages = [step.stage(target, index * len(Operands._fields)) for index, step in enumerate(steps)]
+    job = threads.job(stages, workers, is_long=steps[0].cycles > LONG_CYCLES)
+    if len(steps) == 1:
+        if steps[0].product.is_transposed:
+            return lambda a, b, out, bias: run(job, b, a, out, bias)
+        return partial(run, job)
+    first, second = steps
+    ones = np.ones(first.parts, first.path.arithmetic.total.name)
+    size = first.parts * product.items * product.rows * product.columns
+
+    def multiply(a: Any, b: Any, out: Any, bias: Any) -> None:
+        sums = np.empty(size, ones.dtype)
+        run(job, *_ordered(first, a, b, sums), *_ordered(second, ones, sums, out, bias))
+
+    return multiply

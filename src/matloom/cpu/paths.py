@@ -1,0 +1,305 @@
+"""The ways to multiply strided matrices, each with a rough cost in cycles. The cheapest is taken."""
+
+from collections.abc import Iterator
+
+from matloom.cpu import host
+from matloom.cpu.kernels import arithmetic as arithmetics
+from matloom.cpu.kernels.access import LINE
+from matloom.cpu.kernels.arithmetic import Arithmetic
+from matloom.cpu.kernels.convert import Element
+from matloom.cpu.kernels.dots import Dots, emit_dots
+from matloom.cpu.kernels.packing import Packing, Strides, emit_packer
+from matloom.cpu.kernels.readers import Words, in_place, is_ready
+from matloom.cpu.kernels.tiles import Tiling, Walk, emit_tiles
+from matloom.cpu.product import Matrix, Product
+from matloom.cpu.schedule import (
+    OVERRUN,
+    Cycles,
+    Kernel,
+    Path,
+    ceil_divide,
+    even_block,
+    odd_lines,
+    round_up,
+    sums_go_to_out,
+)
+from matloom.cpu.targets import Target
+
+CHUNK = 256  # Words summed in registers before they join the total: longer runs lose accuracy.
+ROW_BLOCK = 48  # Whole tiles, and whole vectors of rows, on every target.
+
+_LATENCY = 4.5  # Cycles from one multiply-add to the next that needs its result.
+_SKINNY_ROWS = 32
+_CALL_CYCLES = 60
+
+T = {
+    "skinny_depth": 8,
+    "skinny_depth2": 16,
+    "ahead": 256,
+    "nc": 2,
+    "direct": 0,
+    "dot_ahead": 512,
+    "w_ahead": 1024,
+    "widen": 10**9,
+    "w_l2": 3,
+}
+
+
+def tile_shape(target: Target, rows: int) -> tuple[int, int]:
+    """Rows and vectors: three quarters of the registers hold sums, or with few rows, enough to hide latency."""
+    if rows <= 2:
+        return rows, 8 // rows
+    return 6, target.registers // 8
+
+
+def _chain(matrix: Matrix, loop: Element) -> tuple[Element, ...]:
+    return (matrix.element,) if matrix.element == loop else (matrix.element, loop)
+
+
+def fetch_cycles(size: int) -> float:
+    """To read so many bytes from the nearest cache that holds them."""
+    caches = host.caches()
+    return size / (
+        64 if size <= caches.l1 else 32 if size <= caches.l2 // 2 else 16 if size <= caches.l3 // 2 else 5
+    )
+
+
+def tile_cycles(rows: int, steps: int, vectors: int, shape: tuple[int, int], widening: float = 0) -> float:
+    """To multiply `rows` by `vectors` in tiles of `shape`, if `widening` a vector takes so many operations."""
+    strips = ceil_divide(rows, shape[0])
+    height = rows / strips
+    cycles = 0.0
+    for tiles, width in ((vectors // shape[1], shape[1]), (vectors % shape[1], 1)):
+        cycles += tiles * (steps * max(_LATENCY, (height + widening) * width / 2) + 15 + height * width)
+    return strips * cycles
+
+
+def packer(
+    target: Target,
+    matrix: Matrix,
+    count: int,
+    depth: int,
+    loop: Element,
+    arithmetic: Arithmetic,
+    *,
+    is_right: bool,
+    padding: int = 1,
+) -> tuple[Kernel, float]:
+    """The packer for `count` rows of a matrix whose columns are the depth, and its cycles."""
+    size, lanes = matrix.element.size, target.lanes(arithmetic.word)
+    if size in (matrix.row, matrix.column) and min(count, depth) > 1:
+        along_depth, adjacent = matrix.column == size, True
+    else:
+        along_depth = count == 1 or (depth > 1 and abs(matrix.column) <= abs(matrix.row))
+        adjacent = (matrix.column if along_depth else matrix.row) == size or count == depth == 1
+    spec = Packing(_chain(matrix, loop), arithmetic, is_right, along_depth, adjacent, padding)
+    words = ceil_divide(depth, arithmetic.run)
+    lines, length = (count, words) if along_depth else (words, count)
+    is_transposed = along_depth == is_right
+    whole = (lines - lines % lanes if is_transposed else lines) * (length // lanes)
+    ragged = (round_up(lines, lanes) if is_transposed else lines) * ceil_divide(length, lanes) - whole
+    cycles = (
+        (whole + ragged) * (3 if is_transposed else 1.5)
+        + 5 * ragged
+        + (0 if adjacent else 1.2 * count * depth)
+    )
+    kernel = Kernel(emit_packer, (spec,), Strides(matrix.row, matrix.column))
+    return kernel, cycles + _CALL_CYCLES + fetch_cycles(count * depth * size)
+
+
+def with_left(path: Path, target: Target, product: Product, padding: int = 1) -> Path:
+    """Add how the left operand is read: where it lies if it can be, or else packed."""
+    left, arithmetic, words = product.left, path.arithmetic, ceil_divide(path.block[1], path.arithmetic.run)
+    lies_ready = (left.column == left.element.size or product.depth == 1) and is_ready(
+        _chain(left, product.loop), arithmetic.left
+    )
+    # Rows a multiple of 2 KiB apart compete for the same few places in the cache, which hurts once they are reused.
+    collides = left.row % 2048 == 0 and product.rows > 4 and product.columns > 8 * path.tile[1]
+    if T["direct"]:
+        collides = T["direct"] < 0
+    if lies_ready and product.depth % (arithmetic.run * padding) == 0 and not collides:
+        cycles = fetch_cycles(product.rows * product.depth * left.element.size)
+        return path._replace(cycles=path.cycles._replace(left=cycles))
+    kernel, cycles = packer(
+        target, left, product.rows, product.depth, product.loop, arithmetic, is_right=False, padding=padding
+    )
+    row_bytes = odd_lines(round_up(words, max(OVERRUN, padding)) * arithmetic.word.size)
+    return path._replace(pack_left=kernel, left_row_bytes=row_bytes, cycles=path.cycles._replace(left=cycles))
+
+
+def packed_path(
+    target: Target,
+    product: Product,
+    arithmetic: Arithmetic,
+    pack_right: Kernel,
+    pack_cycles: float,
+    depth: int,
+) -> Path:
+    """A block of the right operand is packed into half of the second-level cache, and every row passes it."""
+    lanes, words = target.lanes(arithmetic.word), ceil_divide(depth, arithmetic.run)
+    shape = tile_shape(target, product.rows)
+    width = shape[1] * lanes
+    columns = min(host.caches().l2, 1 << 20) // T["nc"] // (words * arithmetic.word.size)
+    tiling = Tiling(arithmetic, Words(arithmetic.word), *shape, streams=False)
+    walk = Walk(0, 0, odd_lines(round_up(words, 2 * OVERRUN) * LINE), LINE, 0, span=1 << 40, chunk=depth)
+    cycles = tile_cycles(
+        product.rows, ceil_divide(product.depth, arithmetic.run), ceil_divide(product.columns, lanes), shape
+    )
+    block = (ROW_BLOCK, depth, min(columns, 1024))
+    multiply = Kernel(emit_tiles, (tiling,), walk)
+    return Path(
+        "blocked",
+        arithmetic,
+        multiply,
+        (shape[0], width),
+        block,
+        Cycles(cycles, 0, pack_cycles),
+        pack_right=pack_right,
+    )
+
+
+def depth_block(depth: int, arithmetic: Arithmetic) -> int:
+    return even_block(depth, CHUNK * arithmetic.run, OVERRUN * arithmetic.run)
+
+
+def _blocked(target: Target, product: Product, arithmetic: Arithmetic) -> Path:
+    right = packer(
+        target,
+        product.right.transposed,
+        product.columns,
+        product.depth,
+        product.loop,
+        arithmetic,
+        is_right=True,
+    )
+    return packed_path(target, product, arithmetic, *right, depth_block(product.depth, arithmetic))
+
+
+def _unpacked(target: Target, product: Product) -> Path | None:
+    """Tiles read the right operand's rows where they lie: it is small, or too few rows use it to repay packing."""
+    right, arithmetic = product.right, arithmetics.plain(product.loop)
+    lanes, size = target.lanes(arithmetic.word), right.element.size
+    reader, shape = in_place(_chain(right, product.loop), arithmetic), tile_shape(target, product.rows)
+    width, vectors = shape[1] * lanes, ceil_divide(product.columns, lanes)
+    widening = 0 if isinstance(reader, Words) else 1.5 if size > 1 else 3
+    cycles = tile_cycles(product.rows, product.depth, vectors, shape, widening) * (
+        2 if product.loop.size < 4 and not product.loop.is_float else 1
+    )
+    total_bytes = product.depth * product.columns * size
+    walk = Walk(
+        0, 0, reader.width * size, right.row, 0, span=1 << 40, chunk=depth_block(product.depth, arithmetic)
+    )
+    # Rows a multiple of 512 bytes apart use an eighth of the cache, or less.
+    crowding = max(1, min(right.row & -right.row, 4096) // 256)
+    is_narrow = vectors <= shape[1] and abs(right.row) <= 4 * LINE
+    if total_bytes * crowding <= host.caches().l2 // 4 or is_narrow:
+        if total_bytes > host.caches().l1:
+            cycles *= 1.03
+        name, block = "small", (ROW_BLOCK, walk.chunk, 1024)
+    elif product.rows <= _SKINNY_ROWS:
+        # A few of its rows at a time, from end to end, is the order in which memory is fastest.
+        depth = T["skinny_depth"] if product.rows <= 2 else T["skinny_depth2"]
+        walk = walk._replace(
+            span=width if product.rows > shape[0] else walk.span,
+            chunk=depth,
+            ahead=T["ahead"],
+            pace=right.row,
+        )
+        name, block = (
+            "skinny",
+            (_SKINNY_ROWS + 4, depth, host.caches().l2 // 4 // (product.rows * arithmetic.word.size)),
+        )
+        cycles *= 1.3
+    else:
+        return None
+    fetch = fetch_cycles(total_bytes)
+    multiply = Kernel(emit_tiles, (Tiling(arithmetic, reader, *shape, streams=name == "skinny"),), walk)
+    return Path(
+        name,
+        arithmetic,
+        multiply,
+        (shape[0], width),
+        block,
+        Cycles(max(cycles - fetch / 2, cycles / 2), 0, fetch),
+    )
+
+
+def _dots(target: Target, product: Product, arithmetic: Arithmetic) -> Path:
+    if arithmetic.biased:
+        arithmetic = arithmetics.PAIRS
+    lanes, right = target.lanes(arithmetic.word), product.right
+    rows, columns, run = min(6, target.registers // 5), min(4, lanes), lanes * arithmetic.run
+    strips = ceil_divide(product.rows, rows)
+    height, chain = product.rows / strips, _chain(right, product.loop)
+    widening = 0 if is_ready(chain, arithmetic.right) else 1.5
+    step = max(_LATENCY / (2 if product.rows == 1 else 1), (height + widening) * columns / 2 * 1.1)
+    cycles = (
+        strips
+        * ceil_divide(product.columns, columns)
+        * (ceil_divide(product.depth, run) * step + 25 + 8 * height)
+    )
+    # The columns of a tile stay in the first-level cache while every row passes, and the rows in the second.
+    chunk = min(128 * run, host.caches().l1 // 2 // (columns * right.element.size) // LINE * LINE)
+    block_rows = min(product.rows, ROW_BLOCK)
+    depth = even_block(
+        product.depth, max(chunk, host.caches().l2 // 2 // (block_rows * arithmetic.left.size)), LINE
+    )
+    chunk = even_block(depth, chunk, LINE)
+    ahead = chunk * right.element.size
+    walk = Walk(
+        0,
+        0,
+        right.column,
+        0,
+        0,
+        0,
+        chunk,
+        ahead,
+        pace=ceil_divide(LINE * right.element.size, ceil_divide(block_rows, rows)),
+    )
+    fetch = fetch_cycles(product.depth * product.columns * right.element.size)
+    multiply = Kernel(emit_dots, (Dots(arithmetic, chain, rows, columns),), walk)
+    block = (ROW_BLOCK, depth, 1024 if product.rows <= ROW_BLOCK else 64)
+    return Path(
+        "skinny",
+        arithmetic,
+        multiply,
+        (rows, columns),
+        block,
+        Cycles(max(cycles - fetch / 2, cycles / 2), 0, fetch),
+    )
+
+
+def _candidates(target: Target, product: Product) -> Iterator[Path | None]:
+    right = product.right
+    arithmetic = arithmetics.densest(target, product.left.element, right.element, product.loop)
+    yield _blocked(target, product, arithmetic)
+    if (right.column == right.element.size or product.columns == 1) and product.loop.name != "bool":
+        yield _unpacked(target, product)
+    if right.row == right.element.size and min(product.rows, product.columns) <= 2 * _SKINNY_ROWS:
+        yield _dots(target, product, arithmetic)
+
+
+def with_output(path: Path, target: Target, product: Product) -> Path:
+    """Add the cycles to call the kernels, and to get the sums into `out`."""
+    out, total, cycles = product.out, path.arithmetic.total, 2.0 * _CALL_CYCLES
+    if out.column != out.element.size and product.columns > 1:
+        cycles += product.rows * (product.columns * (2 if abs(out.column) < 1024 else 5) + 10)
+    elif not sums_go_to_out(product, total) or product.bias or product.activation:
+        cycles += product.rows * (
+            ceil_divide(product.columns, target.lanes(total.storage)) * (12 if product.activation else 2) + 6
+        )
+    return path._replace(cycles=path.cycles._replace(multiply=path.cycles.multiply + cycles))
+
+
+def choose(target: Target, product: Product) -> tuple[Product, Path]:
+    """The cheapest path, for the product or for its transpose."""
+    options = [
+        (each, with_output(with_left(path, target, each), target, each))
+        for each in (product, product.transposed)
+        for path in _candidates(target, each)
+        if path
+    ]
+    if "force" in T:
+        return options[T["force"] % len(options)]
+    return min(options, key=lambda option: sum(option[1].cycles))

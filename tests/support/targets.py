@@ -1,0 +1,32 @@
+"""Running a test on a chosen target, or number of threads."""
+
+import os
+from contextlib import contextmanager
+from unittest import mock
+
+import matloom
+from matloom.cpu import targets
+
+# Every shape of tile and every kind of arithmetic. Those that this processor lacks run emulated.
+SHAPES = ["portable", "avx2", "avx512_bf16", "neon_dotprod"]
+
+
+@contextmanager
+def using_threads(count):
+    before = matloom.get_threads()
+    matloom.set_threads(count)
+    try:
+        yield
+    finally:
+        matloom.set_threads(before)
+
+
+@contextmanager
+def using_target(name):
+    # Setting the threads also drops the calls that were prepared for the last target.
+    with using_threads(matloom.get_threads()), mock.patch.dict(os.environ, MATLOOM_TARGET=name):
+        targets.current.cache_clear()
+        try:
+            yield targets.current()
+        finally:
+            targets.current.cache_clear()
