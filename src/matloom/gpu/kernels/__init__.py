@@ -1,0 +1,1 @@
+"""The Triton kernels. Each takes its tensors first, then its run-time numbers, then its constants."""
