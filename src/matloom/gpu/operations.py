@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from matloom import shapes
 from matloom.formats import Weights
 from matloom.gpu import reference, rules
 from matloom.gpu.devices import Device, require
@@ -141,7 +142,8 @@ def linear(
     out_dtype: torch.dtype | None = None,
     input_format: str = "auto",
 ) -> Operation:
-    rules.check_linear(x, w, bias, activation, input_format)
+    rules.check_linear(x, w, bias, activation)
+    rounds = shapes.rounds_input(input_format, w.format if isinstance(w, Weights) else None, on_cpu=False)
     dtype = out_dtype or x.dtype
     for operand in (x.dtype, dtype, x.dtype if isinstance(w, Weights) else w.dtype):
         if not operand.is_floating_point:
@@ -150,7 +152,7 @@ def linear(
         bias = bias.contiguous() if bias.dtype in (*rules.FLOATS, dtype) else bias.float().contiguous()
     if not isinstance(w, Weights):
         return DenseLinear(x, w, bias, activation, dtype)
-    if input_format == "int8":
+    if rounds:
         x = reference.round_to_int8(x)
     return PackedLinear(x.to(torch.bfloat16) if x.dtype in rules.FLOAT8S else x, w, bias, activation, dtype)
 

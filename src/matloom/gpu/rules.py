@@ -5,12 +5,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from matloom.formats import Weights, get_format
+from matloom import shapes
+from matloom.formats import Weights
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 FLOAT8S = (torch.float8_e4m3fn, torch.float8_e5m2)
-ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh")
-INPUT_FORMATS = ("auto", "exact", "int8")
 
 
 class UnsupportedError(TypeError):
@@ -71,35 +70,10 @@ def cast_for(operand: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return operand if widens else operand.to(dtype)
 
 
-def product_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
-    shapes = f"{tuple(a)} @ {tuple(b)}"
-    if not a or not b:
-        raise ValueError(f"matmul needs operands of at least one dimension, not {shapes}")
-    if a[-1] != b[-2 if len(b) > 1 else 0]:
-        raise ValueError(f"matmul: the inner dimensions of {shapes} differ")
-    try:
-        stack = np.broadcast_shapes(a[:-2], b[:-2])
-    except ValueError:
-        raise ValueError(f"matmul: the stacks of {shapes} do not broadcast") from None
-    return (*stack, *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
-
-
-def check_linear(
-    x: torch.Tensor, w: Any, bias: torch.Tensor | None, activation: str | None, input_format: str
-) -> None:
+def check_linear(x: torch.Tensor, w: Any, bias: torch.Tensor | None, activation: str | None) -> None:
+    shapes.check_activation(activation)
+    shapes.linear_shape(tuple(x.shape), tuple(w.shape), None if bias is None else tuple(bias.shape))
     packed = isinstance(w, Weights)
-    if activation is not None and activation not in ACTIVATIONS:
-        raise ValueError(f"unknown activation {activation!r}; choose from {', '.join(ACTIVATIONS)}")
-    if input_format not in INPUT_FORMATS:
-        raise ValueError(f"unknown input_format {input_format!r}; choose from {', '.join(INPUT_FORMATS)}")
-    if input_format == "int8" and not (packed and get_format(w.format).group_size):
-        raise ValueError("input_format 'int8' needs weights packed as int8 or int4")
-    if len(w.shape) != 2 or x.shape[-1:] != w.shape[1:]:
-        raise ValueError(f"linear takes x (..., K) and w (N, K), not {tuple(x.shape)} and {tuple(w.shape)}")
-    if bias is not None and bias.shape != w.shape[:1]:
-        raise ValueError(
-            f"weights of shape {tuple(w.shape)} need a bias of {w.shape[0]}, not {tuple(bias.shape)}"
-        )
     if packed and w.device != str(x.device):
         raise RuntimeError(f"x is on {x.device} and the weights on {w.device}: move them with .to(x.device)")
     check_one_device(x, bias, None if packed else w)
@@ -113,21 +87,21 @@ def attention_shape(
     q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...], mask: tuple[int, ...] | None
 ) -> tuple[int, ...]:
     """The result's shape, or a ValueError that names the operands'."""
-    shapes = f"q {tuple(q)}, k {tuple(k)} and v {tuple(v)}"
+    named = f"q {tuple(q)}, k {tuple(k)} and v {tuple(v)}"
     if min(len(q), len(k), len(v)) < 2:
-        raise ValueError(f"attention takes (..., heads, tokens, width), not {shapes}")
+        raise ValueError(f"attention takes (..., heads, tokens, width), not {named}")
     axes = max(len(q), len(k), len(v))
     q, k, v = with_heads(q), with_heads(k), with_heads(v)
     if q[-1] != k[-1] or k[-3:-1] != v[-3:-1]:
         raise ValueError(
-            f"attention needs q and k of one width, k and v of the same heads and tokens: {shapes}"
+            f"attention needs q and k of one width, k and v of the same heads and tokens: {named}"
         )
     if q[-3] % k[-3] if k[-3] else q[-3]:
-        raise ValueError(f"attention: the key heads do not divide the query heads in {shapes}")
+        raise ValueError(f"attention: the key heads do not divide the query heads in {named}")
     try:
         rows = (*np.broadcast_shapes(q[:-3], k[:-3], v[:-3]), *q[-3:-1])[1 - axes :]
     except ValueError:
-        raise ValueError(f"attention: the leading dimensions of {shapes} do not broadcast") from None
+        raise ValueError(f"attention: the leading dimensions of {named} do not broadcast") from None
     scores = (*rows, k[-2])
     if mask is not None and (
         len(mask) > len(scores)

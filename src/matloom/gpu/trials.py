@@ -69,7 +69,7 @@ def seconds_on_stream(call: Callable[[], Any], count: int) -> float:
             call()
         return time.perf_counter() - began
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda.current_stream().synchronize()
+    call()  # keeps the device busy while the first timed call is launched
     start.record()
     for _ in range(count):
         call()

@@ -31,7 +31,8 @@ def _load_tile(pointers, key_wanted, feature, WIDTH: tl.constexpr, EDGE: tl.cons
 @triton.jit
 def _attend(
     state, q, k, v, mask, start, stop, last_key, scale, k_step, v_step, mask_step,
-    WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, ADDITIVE: tl.constexpr, KEYS: tl.constexpr, EDGE: tl.constexpr,
+    WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, ADDITIVE: tl.constexpr,
+    KEYS: tl.constexpr, EDGE: tl.constexpr,
 ):  # fmt: skip
     """Take keys `start` to `stop` into the running state. Only EDGE blocks can hold keys to leave out."""
     sums, largest, total = state
@@ -79,7 +80,8 @@ def attention_kernel(
     out, statistics, q, k, v, mask,
     heads, queries, keys, sharing, together, diagonal, segment_keys, scale,
     q_batch_step, q_head_step, q_step, q_feature_step, k_batch_step, k_head_step, k_step, k_feature_step,
-    v_batch_step, v_head_step, v_step, v_feature_step, mask_batch_step, mask_head_step, mask_row_step, mask_step,
+    v_batch_step, v_head_step, v_step, v_feature_step,
+    mask_batch_step, mask_head_step, mask_row_step, mask_step,
     WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, PADDED: tl.constexpr, V_PADDED: tl.constexpr,
     ADDITIVE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip

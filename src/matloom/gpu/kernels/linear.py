@@ -49,7 +49,7 @@ def _four_groups(
     sums, words, scale_words, x, x_step, wanted, depth_left,
     FORMAT: tl.constexpr, DTYPE: tl.constexpr, PAIRED: tl.constexpr,
 ):  # fmt: skip
-    """Add four groups of 32. Integer levels are multiplied exactly, and a group's sum is scaled in float32."""
+    """Add four groups of 32. Integer levels are multiplied exactly, and each sum is scaled in float32."""
     codes = quarters(words)
     scales = quarters(group_scales(scale_words, FORMAT))
     if FORMAT == "int4":

@@ -96,7 +96,8 @@ def _store_halves(out, sums, top, left, rows, columns, bias, ACTIVATION: tl.cons
 def streamed_matmul_kernel(
     out, a, b, bias, rows, columns, depth,
     A_TURNED: tl.constexpr, B_TURNED: tl.constexpr, MODE: tl.constexpr, ACTIVATION: tl.constexpr,
-    COPIED: tl.constexpr, PROGRAMS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
+    COPIED: tl.constexpr, PROGRAMS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """`a` and `b` are tensor descriptors, of the transposed operand if TURNED; so is `out` if COPIED.
 

@@ -23,7 +23,8 @@ from matloom.gpu.plans.launch import (
     merge_axes,
     triton_dtype,
 )
-from matloom.gpu.rules import FLOAT8S, FLOATS, Layout, UnsupportedError, dtype_name, product_shape
+from matloom.gpu.rules import FLOAT8S, FLOATS, Layout, UnsupportedError, dtype_name
+from matloom.shapes import matmul_shape
 
 # Integer tensor cores saturate, which a sum of this many products cannot reach. Segments' sums wrap.
 _INT8_SEGMENT = 2**16
@@ -111,7 +112,7 @@ class MatmulPlan(Plan):
         tf32: bool,
         device: Device,
     ) -> None:
-        super().__init__(device, product_shape(a.shape, b.shape), dtype)
+        super().__init__(device, matmul_shape(tuple(a.shape), tuple(b.shape)), dtype)
         if dtype not in (*FLOATS, torch.int8, torch.int32) or (bias and bias.dtype not in FLOATS):
             raise UnsupportedError(f"the GPU kernels do not give {dtype_name(dtype)}: try dtype float32")
         self._activation = activation
