@@ -30,7 +30,9 @@ class Run:
 
     def __init__(self, names: Sequence[str], options: Options) -> None:
         self._options = options
-        offered = [(name, case) for name in names for case in suites.load(name).cases(options)]
+        offered = [
+            (name, case) for name in names for case in suites.load(name, options.device).cases(options)
+        ]
         # Cases are dropped as they finish, and with them the operands that they share.
         self._waiting = deque((name, case) for name, case in offered if options.selects(case))
         if not self._waiting:

@@ -44,7 +44,9 @@ def arithmetic_for(dtype: str) -> str | None:
 def measure(device: str, threads: int, rounds: int = ROUNDS) -> Roof:
     """The best that `threads` threads reach in `rounds` tries at each probe."""
     if device != "cpu":
-        raise ValueError(f"no probe measures the limits of {device}")
+        from matloom.bench.gpu.device import measure_limits
+
+        return measure_limits(threads)
     share = machine.uncached_bytes() * 2 // threads // 4096 * 4096
     timing.let_pools_sleep()
     with ThreadPoolExecutor(threads) as pool:

@@ -44,11 +44,11 @@ def numpy_dtype(name: str) -> np.dtype:
 
 
 def random_array(shape: Sequence[int], dtype: str, seed: int) -> np.ndarray:
-    """Normal floats; or integers that span 8 bits, whose sums are exact in 32."""
+    """Normal floats; or integers so small that sums of their products are exact in 32 bits."""
     kind, generator, size = numpy_dtype(dtype), np.random.default_rng(seed), math.prod(shape)
     count = min(size, _FRESH_VALUES)
     if kind.kind in "iu":
-        values = generator.integers(0, 256, count) - (128 if kind.kind == "i" else 0)
+        values = generator.integers(*((-128, 128) if kind.kind == "i" else (0, 16)), count)
     else:
         values = generator.standard_normal(count)
     array = np.empty(size, kind)

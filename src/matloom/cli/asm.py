@@ -6,13 +6,17 @@ import typer
 
 
 def asm(
-    kernel: Annotated[str, typer.Argument(metavar="KERNEL", help="matmul or linear; on a GPU, also attention.")],
+    kernel: Annotated[
+        str, typer.Argument(metavar="KERNEL", help="matmul or linear; on a GPU, also attention.")
+    ],
     dtype: Annotated[
         str, typer.Option(metavar="NAME", help="The operands' dtype, or for linear the weights' format.")
     ] = "float32",
     target: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="Such as avx2, avx512, neon, sm_90 or gfx942; by default this CPU's."),
+        typer.Option(
+            metavar="NAME", help="Such as avx2, avx512, neon, sm_90 or gfx942; by default this CPU's."
+        ),
     ] = None,
 ) -> None:
     """Print the code that a large operation runs. The target need not be present.
@@ -35,4 +39,6 @@ def asm(
     elif name is None or name in targets.NAMES:
         print(listing.assembly(kernel, full_name(dtype), name))
     else:
-        raise ValueError(f"unknown target {target!r}; choose from {', '.join([*targets.NAMES, *ARCHITECTURES])}")
+        raise ValueError(
+            f"unknown target {target!r}; choose from {', '.join([*targets.NAMES, *ARCHITECTURES])}"
+        )

@@ -17,7 +17,7 @@ WRONG_RESULT = 1
 INTERRUPTED = 130
 
 _HEADLINE_SUITES = ("ladder", "matmul")
-_MOST_ELEMENTS = 2**34
+_BYTES_PER_ELEMENT = 16  # with the copies that peers and checks need
 _SUITE_HELP = "; ".join(f"{name}: {suite.summary}" for name, suite in SUITES.items())
 _LEGEND = (
     "vs: matloom's speed over the peer's, so above 1 is faster; ~: a slow peer, timed on part of the work.\n"
@@ -43,6 +43,9 @@ def bench(
     only: Annotated[
         list[str] | None, typer.Option(metavar="TEXT", help="Only rows whose label has all these words.")
     ] = None,
+    device: Annotated[
+        str, typer.Option(metavar="NAME", help="cpu, or cuda for torch's current GPU, NVIDIA's or AMD's.")
+    ] = "cpu",
     quick: Annotated[bool, typer.Option("--quick", help="Shorter rounds, and headline rows only.")] = False,
     seed: Annotated[int | None, typer.Option(metavar="N", help="The seed of the sweep's shapes.")] = None,
     output: Annotated[
@@ -57,16 +60,18 @@ def bench(
     Example: matloom bench matmul --shape 512x768x3072 --dtype bfloat16 --threads 2
     """
     import matloom
-    from matloom.bench import operands, peers, storage, suites
+    from matloom.bench import gpu, operands, peers, storage, suites
     from matloom.bench.cases import Options
     from matloom.bench.harness import Run
 
     chosen = bool(shape or dtype or only)
     names = [suite] if suite is not None else ["matmul"] if shape or dtype else list(_HEADLINE_SUITES)
     suites.load(names[0])
-    for option, given in (("NAME", subject), ("--shape", shape), ("--seed", seed)):
+    elsewhere = None if device == "cpu" else device
+    for option, given in (("NAME", subject), ("--shape", shape), ("--seed", seed), ("--device", elsewhere)):
         if given is not None and not any(option in SUITES[name].takes for name in names):
             raise ValueError(f"the {names[-1]} suite takes no {option}")
+    gpu.check_device(device)
     for count in threads or ():
         with peers.own_threads(count):  # refuses a bad count, and says what is allowed
             pass
@@ -79,6 +84,7 @@ def bench(
         dtypes=tuple(dict.fromkeys(map(operands.full_name, dtype or ()))),
         seed=seed or 0,
         subject=subject,
+        device=device,
     )
     if output:
         storage.check_writable(output)
@@ -131,10 +137,14 @@ def measure(run: "Run", *, show_tables: bool) -> bool:
 
 
 def _parse_shape(text: str) -> tuple[int, int, int]:
+    from matloom.bench.tables import size
+    from matloom.planner.local import memory_bytes
+
     match = re.fullmatch(r"[x×,*]".join([r"\s*([0-9]{1,12})\s*"] * 3), text, re.IGNORECASE)
     m, k, n = map(int, match.groups()) if match else (0, 0, 0)
     if not (m and k and n):
         raise ValueError(f"--shape takes three positive sizes, as in 512x768x3072, not {text!r}")
-    if max(m * k, k * n, m * n) > _MOST_ELEMENTS:
-        raise ValueError(f"--shape {text} has a matrix of more than 2^34 elements")
+    needed, present = _BYTES_PER_ELEMENT * (m * k + k * n + m * n), memory_bytes()
+    if needed > present:
+        raise ValueError(f"--shape {text} needs about {size(needed)}, and this machine has {size(present)}")
     return m, k, n

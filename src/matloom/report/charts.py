@@ -16,10 +16,12 @@ from pygal.style import Style
 Span = Literal["third", "half", "full"]
 _WIDTHS: dict[Span, int] = {"third": 330, "half": 500, "full": 1020}
 _PHONE_WIDTH = 330
+_HEIGHT, _TALL = 290, 460
 _FONT_SIZE = 12
 _CHARACTER_WIDTH = 6.7
 _BAR_HEIGHT, _LEAST_BAR_HEIGHT = 30, 18
 _DOT_RADIUS = 3.5
+_CLEARANCE = 7  # from a point's centre to any label
 
 
 class Point(NamedTuple):
@@ -71,11 +73,18 @@ def tone(index: int) -> str:
     return str(index % 8 + 1)
 
 
-def bar_chart(title: str, bars: Sequence[Bar], span: Span, legend: Sequence[Key] = ()) -> Figure:
+def bar_chart(
+    title: str, bars: Sequence[Bar], span: Span, legend: Sequence[Key] = (), *, fill: bool = False
+) -> Figure:
+    """With `fill`, the bars thicken to stand as tall as an x-y chart beside them."""
+
     def draw(width: int) -> Markup:
+        height = max(min(_BAR_HEIGHT * len(bars), _TALL), _LEAST_BAR_HEIGHT * len(bars))
+        if fill and width != _PHONE_WIDTH:
+            height = max(height, min(_HEIGHT, 2 * height))
         room = max(len(bar.text) for bar in bars) * _CHARACTER_WIDTH
         chart = pygal.HorizontalBar(
-            _settings(width, max(min(_BAR_HEIGHT * len(bars), 460), _LEAST_BAR_HEIGHT * len(bars)) + 8),
+            _settings(width, height + 8),
             margin_right=round(room) + 8,
             range=(0, max(bar.value for bar in bars) or 1),
             show_y_labels=True,
@@ -103,7 +112,7 @@ def xy_chart(
     shown = [(each, points) for each in series if (points := list(filter(plottable, each.points)))]
 
     def draw(width: int) -> Markup:
-        height = 290 if not tall else 340 if width == _PHONE_WIDTH else 460
+        height = _HEIGHT if not tall else _TALL - 80 if width == _PHONE_WIDTH else _TALL
         everything = [point for _, points in shown for point in points]
         x_range, x_ticks = _scale(x, [place(x, point.x) for point in everything], width // 60)
         y_range, y_ticks = _scale(y, [place(y, point.y) for point in everything], height // 42)
@@ -186,7 +195,7 @@ def _settings(width: int, height: int) -> Any:
 
 
 def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() else " " for character in text[:200])
+    return "".join(character if character.isprintable() else " " for character in text[:100])
 
 
 def _clipped(text: str, length: int) -> str:
@@ -249,7 +258,7 @@ def _dress_series(root: Any, series: Sequence[Series], width: float) -> None:
             dot.attrib.update(cx=f"{x:.1f}", cy=f"{y:.1f}", r=str(_DOT_RADIUS))
             if tip:
                 _add(dot, "title", tip)
-                taken.append((x - _DOT_RADIUS, y - _DOT_RADIUS, x + _DOT_RADIUS, y + _DOT_RADIUS))
+                taken.append((x - _CLEARANCE, y - _CLEARANCE, x + _CLEARANCE, y + _CLEARANCE))
             if label:
                 labelled.append((group, label, x, y))
     for group, label, x, y in labelled:
@@ -260,17 +269,14 @@ def _dress_series(root: Any, series: Sequence[Series], width: float) -> None:
 
 
 def _boxes_around(x: float, y: float, length: float) -> Iterable[Box]:
-    above, below, level, gap = y - _FONT_SIZE - 6, y + 6, y - _FONT_SIZE / 2, 6
+    gap = _CLEARANCE + 0.1
+    above, below, level = y - _FONT_SIZE - gap, y + gap, y - _FONT_SIZE / 2
     right, left, centred = x + gap, x - gap - length, x - length / 2
     for start, top in (
         (right, level),
         (centred, above),
-        (left, above),
-        (centred, below),
         (left, level),
-        (left, below),
-        (right, above),
-        (right, below),
+        (centred, below),
     ):
         yield start, top, start + length, top + _FONT_SIZE
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 
+import numpy as np
+
 from matloom.bench import tables as text
 from matloom.bench.results import Results, Roof, Row
 from matloom.planner.hardware import find_device
@@ -19,6 +21,12 @@ _WORKERS: text.Column = ("on", workers)
 
 def _speed(flops_per_s: float) -> str:
     return f"{text.figure(flops_per_s / 1e9)} GFLOP/s"
+
+
+def _percent(share: float | None) -> str:
+    if share is None:
+        return ""
+    return f"{np.format_float_positional(100 * share, precision=2, fractional=False, trim='-')}%"
 
 
 def _format_name(row: Row) -> str:
@@ -90,10 +98,16 @@ def roofline(results: Results) -> Findings | None:
         for index, name in enumerate(_drawn_precisions(roof)):
             peak, title = roof.peaks[name], f"{owner}, {name}"
             roofs.append(
-                _roof_series(f"{title} (measured)", peak, roof.bandwidth, "muted" if index else "ink", True)
+                _roof_series(
+                    f"{title} (measured)",
+                    peak,
+                    roof.bandwidth,
+                    "2" if "int" in name else "3" if index else "1",
+                    True,
+                )
             )
             lines.append(_roof_line(title, "measured", peak, roof.bandwidth))
-    devices = [find_device(name)[0] for name in _COMPARED_DEVICES]
+    devices = [dataclasses.replace(find_device(name)[0], name=name) for name in _COMPARED_DEVICES]
     for device, tone in zip(devices, "45", strict=True):
         title, peak = f"{device.name}, bfloat16", device.peak("bfloat16")
         roofs.append(_roof_series(f"{title} (data sheet)", peak, device.bandwidth, tone, False))
@@ -133,13 +147,16 @@ def roofline(results: Results) -> Findings | None:
     precision = _drawn_precisions(own)[0]
     peak, rival = own.peaks[precision], devices[0]
     sentence = (
-        f"This machine peaks at {_speed(peak)} in {precision} and reads {text.figure(own.bandwidth / 1e9)} GB/s, "
+        f"This machine peaks at {_speed(peak)} in {precision} "
+        f"and reads {text.figure(own.bandwidth / 1e9)} GB/s, "
         f"so a kernel must do {text.figure(peak / own.bandwidth)} operations on each byte to keep it busy. "
-        f"By its data sheet, one {rival.name} has {text.times(rival.peak('bfloat16') / peak)} that arithmetic "
-        f"in bfloat16, and {text.times(rival.bandwidth / own.bandwidth)} that bandwidth."
+        f"By its data sheet, one {rival.name} has {text.times(rival.peak('bfloat16') / peak)} that "
+        f"arithmetic in bfloat16, and {text.times(rival.bandwidth / own.bandwidth)} that bandwidth."
     )
     x = Axis("operations for each byte moved", log=True, ticks=(1, 10, 100, 1000))
-    figure = charts.xy_chart("Speed", [*roofs, *dots], x, Axis("in GFLOP/s", log=True), "full", tall=True)
+    figure = charts.xy_chart(
+        "Speed", [*reversed(roofs), *dots], x, Axis("in GFLOP/s", log=True), "full", tall=True
+    )
     headers = ["limit or kernel", "source", "GFLOP/s", "GB/s", "operations per byte"]
     return Findings(sentence, [figure], text.Table("", headers, lines, text_columns=2))
 
@@ -191,17 +208,18 @@ def precision(results: Results) -> Findings | None:
     def size(row: Row) -> str:
         return text.size(row.number("weight_bytes"))
 
-    sentence = f"On {_layer_name(widest)} at batch {batch:g}, {_format_name(narrowest)} weights take {size(narrowest)}"
+    sentence = f"On {_layer_name(widest)} at batch {batch:g}, "
+    sentence += f"{_format_name(narrowest)} weights take {size(narrowest)}"
     if narrowest is not widest:
         sentence += (
             f" against {_format_name(widest)}’s {size(widest)}, and run at {speed(narrowest)} its speed"
         )
     if narrowest.error is not None:
-        sentence += f", with an error of {text.error_text(narrowest.error)}"
+        sentence += f", with an error of {_percent(narrowest.error)}"
     panels = {
         f"Speed over {_format_name(widest)}": [(1 / row.seconds, speed(row)) for row in rows],
         "Size of the weights": [(row.number("weight_bytes"), size(row)) for row in rows],
-        "Error of the result": [(row.error or 0, text.error_text(row.error)) for row in rows],
+        "Error of the result": [(row.error or 0, _percent(row.error)) for row in rows],
     }
     figures = [
         charts.bar_chart(

@@ -71,7 +71,7 @@ def _sequence_sentence(rows: list[Row]) -> str:
     for layer, own in list(_grouped(longest, lambda row: str(row.details["layer"])).items())[:2]:
         weakest, strongest = own[0], own[-1]
         clause = (
-            f"{layer} needs {text.plural(strongest.number('serial_steps'), 'step')} one after another and does "
+            f"{layer} needs {text.plural(strongest.number('serial_steps'), 'serial step')} and does "
             f"{text.figure(strongest.number('tokens_per_s'))} tokens a second on {workers(strongest)}"
         )
         if strength(weakest) != strength(strongest):
@@ -107,7 +107,7 @@ def scaling(results: Results) -> Findings | None:
     figures = [
         charts.xy_chart("Speed-up over one rank", series, x, Axis("", text="{:g}×".format), "half"),
         charts.bar_chart(
-            f"Time spent communicating, on {text.plural(most, 'rank')}", bars[:_MOST_BARS], "half"
+            f"Time spent communicating, on {text.plural(most, 'rank')}", bars[:_MOST_BARS], "half", fill=True
         ),
     ]
     ranked = sorted(
@@ -115,8 +115,8 @@ def scaling(results: Results) -> Findings | None:
     )
     best, worst = ranked[-1], ranked[0]
     sentence = (
-        f"On {text.plural(most, 'rank')}, the {best.details['strategy']} strategy runs at {speedup(best)} the "
-        f"speed of one, and spends {share(best)} of a step communicating."
+        f"On {text.plural(most, 'rank')}, the {best.details['strategy']} strategy runs at "
+        f"{speedup(best)} the speed of one, and spends {share(best)} of a step communicating."
     )
     if worst is not best:
         sentence += (

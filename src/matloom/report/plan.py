@@ -10,7 +10,7 @@ from matloom.report.charts import Axis, Bar, Figure, Key, Point, Series
 from matloom.report.section import Findings
 
 _YARDSTICK = "H100 SXM"  # whose usual engine sizes the cache and the activations of a model held whole
-_MODEL, _FITS, _TOO_SMALL = Key("the model", "ink"), Key("fits on one", "3"), Key("needs several", "2")
+_MODEL, _FITS, _TOO_SMALL = Key("the model", "ink"), Key("fits on one", "3"), Key("needs several (×)", "2")
 
 
 def plan_findings(model: str) -> Findings:
@@ -19,16 +19,12 @@ def plan_findings(model: str) -> Findings:
     by_device = {each.hardware: each for each in plans}
     sentence = (
         f"{whole.model} needs {_gibibytes(whole.memory.total)} in {whole.precision} to answer a prompt of "
-        f"{whole.prompt} tokens with {whole.generate} more. It fits on a single device for "
-        f"{sum(each.count == 1 for each in plans)} of the catalogue’s {len(devices)}."
+        f"{whole.prompt} tokens with {whole.generate} more. One device is enough for "
+        f"{sum(each.count == 1 for each in plans)} of the {len(devices)} kinds in the catalogue."
     )
     figures = [_memory_figure(whole, list(devices.values()), by_device)]
     if unbeaten := sorted((each for each in plans if each.unbeaten), key=lambda each: each.latency_s):
-        quickest, cheapest = unbeaten[0], unbeaten[-1]
-        sentence += (
-            f" Among those with a price, {_name(cheapest)} is the cheapest, at {_cost(cheapest)} a million "
-            f"tokens, and {_name(quickest)} the quickest, at {text.duration(quickest.latency_s)}."
-        )
+        sentence += f" {_choice_sentence(unbeaten[0], unbeaten[-1])}"
         figures.append(_cost_figure(plans, unbeaten))
     lines = [
         [
@@ -47,6 +43,19 @@ def plan_findings(model: str) -> Findings:
     return Findings(sentence, figures, text.Table("", headers, lines, text_columns=2, note=note))
 
 
+def _choice_sentence(quickest: Plan, cheapest: Plan) -> str:
+    scope = (
+        "By physical bounds alone"
+        if quickest.basis == "bound"
+        else "Of those with an expected speed and a price"
+    )
+    rival = "also" if quickest is cheapest else _name(quickest)
+    return (
+        f"{scope}, {_name(cheapest)} is the cheapest, at {_cost(cheapest)} a million tokens, "
+        f"and {rival} the quickest, at {text.duration(quickest.latency_s)}."
+    )
+
+
 def _gibibytes(nbytes: float) -> str:
     return f"{text.figure(nbytes / 2**30)} GiB"
 
@@ -62,13 +71,14 @@ def _cost(each: Plan) -> str:
 def _memory_figure(whole: Plan, devices: list[Device], plans: dict[str, Plan]) -> Figure:
     """A bar for the first device of each size of memory, and the model's own among them."""
     bars = [Bar(whole.model, whole.memory.total, _gibibytes(whole.memory.total), _MODEL.tone)]
-    for device in {device.memory_gb: device for device in reversed(devices)}.values():
+    # A server's terabytes would flatten every other bar. The table has them.
+    for device in {each.memory_gb: each for each in reversed(devices) if each.kind != "cpu"}.values():
         count = plans[device.name].count if device.name in plans else None
-        label = _gibibytes(device.capacity) + (f", ×{count}" if count and count > 1 else "")
+        label = _gibibytes(device.capacity) + (f" (×{count})" if count and count > 1 else "")
         bars.append(Bar(device.name, device.capacity, label, (_FITS if count == 1 else _TOO_SMALL).tone))
     bars.sort(key=lambda bar: -bar.value)
     return charts.bar_chart(
-        "Usable memory, for one device of each size", bars, "half", [_MODEL, _FITS, _TOO_SMALL]
+        "Usable memory, for an accelerator of each size", bars, "half", [_MODEL, _FITS, _TOO_SMALL]
     )
 
 

@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -23,21 +24,23 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Suite:
     summary: str
-    takes: tuple[str, ...] = ()  # which of "NAME", "--shape" and "--seed" it has a use for
+    takes: tuple[str, ...] = ()  # which of "NAME", "--shape", "--seed" and "--device" it has a use for
 
 
 SUITES: dict[str, Suite] = {
-    "limits": Suite("this machine's arithmetic peaks and memory bandwidth"),
-    "ladder": Suite("one product, from three loops to the engine"),
-    "matmul": Suite("products in every dtype and layout", takes=("--shape",)),
-    "linear": Suite("dense layers on packed weights, by format and batch", takes=("--shape",)),
+    "limits": Suite("this machine's arithmetic peaks and memory bandwidth", takes=("--device",)),
+    "ladder": Suite("one product, from three loops to the engine", takes=("--device",)),
+    "matmul": Suite("products in every dtype and layout", takes=("--shape", "--device")),
+    "linear": Suite("dense layers on packed weights, by format and batch", takes=("--shape", "--device")),
     "sweep": Suite("products of random shapes, and the worst ten", takes=("--seed",)),
 }
 
 
-def load(name: str) -> ModuleType:
+def load(name: str, device: str = "cpu") -> ModuleType:
     if name not in SUITES:
         raise ValueError(f"unknown suite {name!r}; choose from {', '.join(SUITES)}")
+    if device != "cpu" and find_spec(on_gpu := f"matloom.bench.gpu.{name}"):
+        return import_module(on_gpu)
     return import_module(f"{__name__}.{name}")
 
 
@@ -45,5 +48,5 @@ def tables(rows: list[Row]) -> Iterable[Table]:
     """The tables for the rows of one group."""
     from matloom.bench.tables import standard_table
 
-    suite = load(rows[0].suite)
+    suite = load(rows[0].suite, rows[0].device)
     return suite.tables(rows) if hasattr(suite, "tables") else [standard_table(rows)]

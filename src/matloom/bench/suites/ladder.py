@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from matloom import jit
-from matloom.bench import rungs
+from matloom.bench import gpu, rungs
 from matloom.bench import tables as text
 from matloom.bench.cases import Case, Contest, Options
 from matloom.bench.checks import ExactProduct, tolerance_for
@@ -40,7 +40,8 @@ _ENGINE_RUNGS = (
 
 def cases(options: Options) -> Iterator[Case]:
     most = options.threads[-1]
-    case = functools.partial(Case, group=f"The ladder: {SIDE}×{SIDE} by {SIDE}×{SIDE}", headline=True)
+    group = f"The ladder: {SIDE}×{SIDE} by {SIDE}×{SIDE}"
+    case = functools.partial(Case, group=group, headline=True)
     for label, rung, idea in _ONE_THREAD_RUNGS:
         yield case(label=label, threads=1, prepare=functools.partial(_own_contest, rung, 1, idea))
     threaded = functools.partial(_own_contest, rungs.cache_blocks, most, "a share of the rows for each core")
@@ -48,6 +49,10 @@ def cases(options: Options) -> Iterator[Case]:
     for label, dtype, idea in _ENGINE_RUNGS:
         prepare = functools.partial(_engine_contest, dtype, idea, options)
         yield case(label=label, threads=most, dtype=dtype, prepare=prepare)
+    if options.device != "cpu" or gpu.is_usable():
+        from matloom.bench.gpu import rungs as gpu_rungs
+
+        yield from gpu_rungs.cases(group, SIDE)
 
 
 def compile_rung(rung: Rung, side: int, threads: int) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
@@ -96,5 +101,10 @@ def tables(rows: list[Row]) -> Iterator[text.Table]:
     rung: text.Column = ("rung", lambda row: row.label)
     idea: text.Column = ("adds", lambda row: str(row.details.get("idea", "")))
     speedup: text.Column = ("speed-up", lambda row: text.times(row.flops_per_s / rows[0].flops_per_s))
-    table = text.tabulate(rows, [rung, idea, text.THREADS, text.TIME, text.GFLOPS, speedup, text.SHARE])
+    threads: text.Column = ("threads", lambda row: str(row.threads) if row.device == "cpu" else "GPU")
+    table = text.tabulate(rows, [rung, idea, threads, text.TIME, text.GFLOPS, speedup, text.SHARE])
     yield dataclasses.replace(table, text_columns=2)
+    if rows[-1].device != "cpu":
+        from matloom.bench.gpu import rungs as gpu_rungs
+
+        yield gpu_rungs.launch_table(rows)

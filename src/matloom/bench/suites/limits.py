@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Iterator
 
 from matloom.bench import limits, machine
@@ -24,7 +25,10 @@ def _measure(threads: int, options: Options) -> Roof:
     roof = limits.measure("cpu", threads, rounds=limits.ROUNDS * (1 if options.quick else 4))
     # The planner stands for the whole machine, so a run on fewer threads leaves its figures alone.
     if threads == options.all_threads:
-        local.save_limits(local.Limits(machine.describe().cpu, threads, roof.peaks, roof.bandwidth))
+        try:
+            local.save_limits(local.Limits(machine.describe().cpu, threads, roof.peaks, roof.bandwidth))
+        except OSError as error:
+            print(f"note: the limits could not be saved for `matloom plan`: {error}", file=sys.stderr)
     return roof
 
 

@@ -37,9 +37,10 @@ _VIEWS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 
 def cases(options: Options) -> Iterator[Case]:
+    for dtype in options.dtypes:
+        operands.numpy_dtype(dtype)
     if options.shapes:
         for dtype in options.dtypes or ("float32",):
-            operands.numpy_dtype(dtype)
             for shape in options.shapes:
                 yield from _product(options, "Products", dtype, shape)
         return

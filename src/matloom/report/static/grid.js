@@ -3,7 +3,7 @@
 
 (() => {
   const LARGEST_SIDE = 65536;
-  const MOST_LINES = 128;
+  const MOST_LINES = 64;
   const ARROWS = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] };
 
   const [sizeInput, blockChoice, whole, zoom] = ["size", "block", "whole", "zoom"].map((name) => byId(`grid-${name}`));
@@ -21,24 +21,26 @@
   }
 
   // Both views draw the same plane, in units of one thread, through different windows.
-  function paint(view, [top, left], side, spacing) {
+  function paint(view, [top, left], side) {
     view.setAttribute("viewBox", `${left} ${top} ${side} ${side}`);
     place(view, "idle", [0, 0], blocks * block);
     place(view, "busy", [0, 0], size);
     place(view, "block", corner(), block);
     place(view, "thread", at, 1);
-    const count = side / spacing <= MOST_LINES ? side / spacing : 0;
-    const lines = Array.from({ length: count }, (_, index) => index * spacing).map(
-      (offset) => `M${left + offset} ${top}v${side}M${left} ${top + offset}h${side}`,
-    );
-    view.querySelector(".lines").setAttribute("d", lines.join(""));
+    for (const [name, spacing] of [["threads", 1], ["blocks", block]]) {
+      const count = side / spacing <= MOST_LINES ? side / spacing : 0;
+      const lines = Array.from({ length: count }, (_, index) => index * spacing).map(
+        (offset) => `M${left + offset} ${top}v${side}M${left} ${top + offset}h${side}`,
+      );
+      view.querySelector(`.${name}`).setAttribute("d", lines.join(""));
+    }
   }
 
   function draw() {
     const side = blocks * block;
     at = at.map((index) => clamp(index, side));
-    paint(whole, [0, 0], side, block);
-    paint(zoom, corner(), block, 1);
+    paint(whole, [0, 0], side);
+    paint(zoom, corner(), block);
     const inGrid = corner().map((index) => index / block);
     const inBlock = at.map((index) => index % block);
     const idle = side ** 2 - size ** 2;

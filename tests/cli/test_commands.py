@@ -1,0 +1,37 @@
+import json
+
+import pytest
+
+import matloom
+from matloom.cli import COMMANDS, main
+from matloom.cpu import targets
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_has_an_example(capsys, command):
+    assert main([command, "--help"]) == 0
+    assert f"matloom {command}" in capsys.readouterr().out.partition("Example")[2]
+
+
+def test_version(capsys):
+    assert main(["--version"]) == 0
+    assert capsys.readouterr().out == f"matloom {matloom.__version__}\n"
+
+
+def test_info_gives_the_same_facts_as_a_table_and_as_json(capsys):
+    assert main(["info", "--json"]) == 0
+    facts = json.loads(capsys.readouterr().out)
+    assert facts["threads"] == matloom.get_threads() and facts["target"].startswith(targets.current().name)
+    assert facts["caches"]["L1"] > 0
+    assert main(["info"]) == 0
+    text = capsys.readouterr().out
+    assert all(fact in text for fact in (facts["cpu"], facts["cache_dir"], facts["versions"]["numpy"]))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "instruction"),
+    [("matmul --dtype fp32 --target NEON", "fmla"), ("linear --dtype int4 --target avx2", "vpmaddubsw")],
+)
+def test_asm_prints_another_processors_code(capsys, arguments, instruction):
+    assert main(["asm", *arguments.split()]) == 0
+    assert instruction in capsys.readouterr().out
