@@ -21,9 +21,11 @@ from support.weights import (
     relative_error,
 )
 
-from matloom import pack
+from matloom import jit, pack
+from matloom.cpu import native, targets, threads
 from matloom.cpu import pack as cpu
-from matloom.cpu import targets, threads
+from matloom.cpu.kernels.convert import BFLOAT16
+from matloom.cpu.kernels.quantize import emit_pack
 from matloom.formats import get_format
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -251,3 +253,10 @@ def test_nothing_is_read_outside_the_source(format):
                 np.testing.assert_allclose(
                     pack(piece.reshape(shape, order=order), format).unpack(), 1, rtol=0.005
                 )
+
+
+@pytest.mark.parametrize("name", ["neon", "avx512"])
+def test_the_int4_kernel_compiles_for_other_processors(name):
+    target = targets.named(name)
+    text = native.source(emit_pack, target, BFLOAT16, get_format("int4"))
+    assert {"neon": "fmla", "avx512": "zmm"}[name] in jit.assembly(text, target.machine)

@@ -51,7 +51,7 @@ def _matching(names: Collection[str], patterns: Sequence[str]) -> set[str]:
 
 
 def _sums_of_squares(values: np.ndarray, original: np.ndarray, dtype: type) -> tuple[float, float]:
-    exact = original.astype(dtype, copy=False)
+    exact: np.ndarray = original.astype(dtype, copy=False)
     difference = values - exact
     if dtype is np.float64 and not (finite := np.isfinite(exact)).all():
         difference, exact = np.where(finite, difference, 0), np.where(finite, exact, 0)

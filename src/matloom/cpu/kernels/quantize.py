@@ -15,7 +15,6 @@ from matloom.cpu.kernels.quantize_read import (
     WORDS,
     Matrix,
     Panel,
-    divisors,
     emit_square_reader,
 )
 from matloom.cpu.targets import Target
@@ -38,6 +37,11 @@ class Operands(NamedTuple):
     row_scales: Any = None
     importance: Any = None
     unbounded: Any = None
+
+
+def _divisors(code: Builder, row_scales: Value) -> Value:
+    """What to divide rows by. The reciprocal of a tiny scale would overflow, and that of 0 give NaNs."""
+    return code.select(row_scales > 0, row_scales, 1)
 
 
 def _to_float8(code: Builder, number: Value) -> Value:
@@ -65,7 +69,7 @@ def _write_floats(code: Builder, format: Format, panel: Panel, to: Operands, squ
                 bits = square[step * per_code + place]
                 if format.has_row_scales:
                     row_scales = to.row_scales.pointer(FLOATS)[panel.index]
-                    bits = _to_float8(code, bits.view(F32) / divisors(code, row_scales))
+                    bits = _to_float8(code, bits.view(F32) / _divisors(code, row_scales))
                 largest.value = code.maximum(largest.value, bits & magnitude)
                 word |= bits << place * number.bits
             codes[first + step] = word.to(code_type)
@@ -75,7 +79,7 @@ def _write_floats(code: Builder, format: Format, panel: Panel, to: Operands, squ
 
 def _write_groups(code: Builder, format: Format, panel: Panel, to: Operands, square: Pointer) -> None:
     groups, values = (panel.matrix.columns + GROUP_SIZE - 1) // GROUP_SIZE, square.pointer(FLOATS)
-    row_scales = divisors(code, to.row_scales.pointer(FLOATS)[panel.index])
+    row_scales = _divisors(code, to.row_scales.pointer(FLOATS)[panel.index])
     with code.loop(groups) as index:
         for first in range(0, GROUP_SIZE, SIDE):
             panel.read(square + first, index * GROUP_SIZE + first, by_column=True)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from matloom.cpu.kernels.quantize_read import FLOATS, SIDE, WORDS
+from matloom.cpu.kernels.quantize_read import FLOATS, WORDS
 from matloom.formats import GROUP_SIZE, int4, int8
 from matloom.jit import F32, I16, I32, Builder, Operand, Pointer, Value
 

@@ -18,6 +18,7 @@ FLOATS = F32.vector(SIDE)
 MAGNITUDE_BITS = 0x7FFFFFFF
 
 _PREFETCH_COLUMNS = 64
+_SMALLEST_NORMAL = 2.0**-126
 
 
 class Matrix(NamedTuple):
@@ -83,11 +84,6 @@ class Panel:
         self._code.call("read_square", square, start, *counts, *strides, ahead)
 
 
-def divisors(code: Builder, row_scales: Value) -> Value:
-    """What to divide rows by. The reciprocal of a tiny scale would overflow, and that of 0 give NaNs."""
-    return code.select(row_scales > 0, row_scales, 1)
-
-
 class Survey(NamedTuple):
     """A task takes `panels` panels. It has `sums` sums of each power, or none."""
 
@@ -106,7 +102,7 @@ def emit_survey(code: Builder, target: Target, source: Element) -> None:
         squares = sums.pointer(F32) + 2 * task * survey.sums
         fourths = squares + survey.sums
         square = scratch.pointer(WORDS)
-        largest = square + SIDE
+        largest, inverses = square + SIDE, (square + 2 * SIDE).pointer(F32)
 
         @contextmanager
         def each_square(panel: Panel, stop: Value) -> Iterator[Value]:
@@ -124,12 +120,13 @@ def emit_survey(code: Builder, target: Target, source: Element) -> None:
                 largest[row] = code.maximum(largest[row], square[row] & MAGNITUDE_BITS)
             with code.loop(SIDE) as row:
                 peaks[row] = fold(largest[row].view(U32), code.maximum).view(F32)
+            inverses[0] = 1 / code.maximum(peaks.vector(0, SIDE), _SMALLEST_NORMAL)
 
             with each_square(panel, survey.sums) as column:
                 second = code.variable(FLOATS, squares.vector(column, SIDE))
                 fourth = code.variable(FLOATS, fourths.vector(column, SIDE))
                 with code.loop(SIDE) as row:
-                    relative = square[row].view(F32) / divisors(code, peaks[row])
+                    relative = square[row].view(F32) * inverses[row]
                     power = relative * relative
                     second.value += power
                     fourth.value += power * power
