@@ -1,31 +1,13 @@
 """What the public functions share in handling NumPy arrays."""
 
-from collections.abc import Hashable
 from types import ModuleType
-from typing import Any
 
 import numpy as np
 
-from matloom.cpu import threads
 from matloom.cpu.kernels.convert import element_of
 from matloom.cpu.product import Layout
 
-_MOST_REMEMBERED = 512
 _OVERLAP_EFFORT = 1000
-
-
-def memo() -> dict[Hashable, Any]:
-    """A place for prepared calls, by their operands' layouts. It empties when the number of threads changes."""
-    calls: dict[Hashable, Any] = {}
-    threads.on_change.append(calls.clear)
-    return calls
-
-
-def remember(calls: dict[Hashable, Any], key: Hashable, call: Any) -> Any:
-    if len(calls) >= _MOST_REMEMBERED:
-        calls.clear()
-    calls[key] = call
-    return call
 
 
 def torch_side() -> ModuleType:

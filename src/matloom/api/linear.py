@@ -7,21 +7,12 @@ import numpy as np
 from numpy import ndarray
 
 from matloom import shapes
-from matloom.api.arrays import (
-    check_floats,
-    check_out,
-    layout_of,
-    memo,
-    overlaps,
-    overlaps_itself,
-    remember,
-    torch_side,
-)
+from matloom.api.arrays import check_floats, check_out, layout_of, overlaps, overlaps_itself, torch_side
 from matloom.cpu import linear as packed
 from matloom.cpu import matmul as strided
 from matloom.cpu import threads
-from matloom.cpu.kernels.convert import FLOAT32, FLOAT64
-from matloom.cpu.product import Layout, Product, product_of
+from matloom.cpu.memo import memo, remember
+from matloom.cpu.product import Layout, dense_layer
 from matloom.formats import Weights
 from matloom.formats.tensors import is_tensor
 
@@ -93,14 +84,6 @@ def linear(
     return result
 
 
-def array_product(x: Layout, w: Layout, out: Layout, bias: Layout | None, activation: str | None) -> Product:
-    loop = FLOAT64 if "float64" in (x.element.name, w.element.name) else FLOAT32
-    transposed = Layout(w.shape[::-1], w.strides[::-1], w.element)
-    return product_of(
-        x, transposed, out, loop, result=out.element._replace(swapped=False), bias=bias, activation=activation
-    )
-
-
 def _prepare(
     x: ndarray,
     w: Weights | ndarray,
@@ -137,5 +120,5 @@ def _prepare(
     if isinstance(w, Weights):
         product = packed.product_of(layout_of(x), result, offsets, activation)
         return shape, dtype, packed.prepare(product, w.format, rounds, threads.workers())
-    product = array_product(layout_of(x), layout_of(w), result, offsets, activation)
+    product = dense_layer(layout_of(x), layout_of(w), result, offsets, activation)
     return shape, dtype, strided.prepare(product, threads.workers())

@@ -7,10 +7,11 @@ import numpy as np
 from numpy import empty, ndarray
 
 from matloom import shapes
-from matloom.api.arrays import check_out, layout_of, memo, overlaps, overlaps_itself, remember, torch_side
+from matloom.api.arrays import check_out, layout_of, overlaps, overlaps_itself, torch_side
 from matloom.cpu import threads
 from matloom.cpu.kernels.convert import can_cast, element_of
 from matloom.cpu.matmul import prepare
+from matloom.cpu.memo import memo, remember
 from matloom.cpu.product import Layout, Product, product_of
 from matloom.formats.tensors import is_tensor
 

@@ -17,6 +17,7 @@ ARCHITECTURE = {"arm64": "aarch64"}.get(TRIPLE.split("-")[0], TRIPLE.split("-")[
 
 _CPU_FOLDER = Path("/sys/devices/system/cpu")
 _AT_HWCAP, _HWCAP_DOTPROD = 16, 1 << 20
+_PF_FORKNOEXEC = 0x40
 
 
 class Caches(NamedTuple):
@@ -135,6 +136,12 @@ def yield_function() -> int:
 def huge_page_function() -> int:
     """The address of `madvise` where it can ask for huge pages, else 0."""
     return address_of(ctypes.CDLL(None), "madvise") if sys.platform == "linux" else 0
+
+
+def is_forked() -> bool:
+    """Whether this process is known to be a fork that still runs its parent's program."""
+    fields = _text(Path("/proc/self/stat")).rpartition(")")[2].split()
+    return len(fields) > 6 and fields[6].isdecimal() and bool(int(fields[6]) & _PF_FORKNOEXEC)
 
 
 def openmp_functions(library: str) -> tuple[int, int] | None:

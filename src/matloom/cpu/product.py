@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
-from matloom.cpu.kernels.convert import Element
+from matloom.cpu.kernels.convert import FLOAT32, FLOAT64, Element
 from matloom.cpu.kernels.driver import Axis
 
 
@@ -143,4 +143,20 @@ def product_of(
         merge_axes([Axis(*entries) for entries in zip(sizes, *strides, strict=True)][:-2]),
         bias and Matrix(bias.element, *strides[3][-2:]),
         activation,
+    )
+
+
+def dense_layer(
+    x: Layout,
+    w: Layout,
+    out: Layout,
+    bias: Layout | None,
+    activation: str | None,
+    loop: Element | None = None,
+) -> Product:
+    """`activation(x @ w.T + bias)`, rounded once. Only a given `loop` narrows the operands."""
+    loop = loop or (FLOAT64 if "float64" in (x.element.name, w.element.name) else FLOAT32)
+    transposed = Layout(w.shape[::-1], w.strides[::-1], w.element)
+    return product_of(
+        x, transposed, out, loop, result=out.element._replace(swapped=False), bias=bias, activation=activation
     )

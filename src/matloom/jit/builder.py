@@ -73,8 +73,17 @@ class Builder(Listing):
         return self._call(callee.name, returns, [self.alike(argument)[0] for argument in arguments])
 
     def inline_assembly(self, text: str, constraints: str, result: Type | None, *arguments: Value) -> Any:
-        """Needs the target's assembler, and is never moved or removed."""
+        """It is never moved or removed. Any text needs the target's assembler."""
         return self._call(f'asm sideeffect "{text}", "{constraints}"', result, arguments)
+
+    def opaque(self, value: Value) -> Any:
+        """The same integer or pointer, about which the optimizer knows nothing.
+
+        LLVM rewrites a loop's addresses in terms of each other, and in unrolled loops for the worse.
+        """
+        same = self._call('asm "", "=r,0"', value.type, [value])
+        self.lines[-1] += " nounwind willreturn memory(none)"  # So that it goes if it is not used.
+        return same.pointer(value.element) if isinstance(value, Pointer) else same
 
     def leave(self, result: Operand | None = None) -> None:
         """Return from the function."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import threading
 from functools import cache as memoized
 from typing import Any, NamedTuple
@@ -10,7 +11,8 @@ import llvmlite.binding as llvm
 
 from matloom.jit import cache
 
-_RECIPE = "O2 scalar"  # Part of the cache key: change it along with `_optimized`.
+# Kernels spell out their own vectors and unrolling, so LLVM's usual pipeline adds nothing but five times the wait.
+_PASSES = ("sroa", "simplify_cfg", "instruction_combine", "loop_rotate", "aggressive_dce", "simplify_cfg")
 
 # A fork waits for a compile in another thread, so that the child never inherits LLVM halfway through one.
 _lock = threading.RLock()
@@ -50,24 +52,23 @@ def _optimized(text: str, machine: Machine, target_machine: Any) -> Any:
     module = llvm.parse_assembly(f"{text}\nattributes #0 = {{ {attributes} }}")
     module.triple, module.data_layout = target_machine.triple, str(target_machine.target_data)
     module.verify()
-    options = llvm.create_pipeline_tuning_options(speed_level=2)
-    # Kernels spell out their own vectors and unrolling.
-    options.loop_vectorization = options.slp_vectorization = False
-    options.loop_unrolling = options.loop_interleaving = False
-    passes = llvm.create_pass_builder(target_machine, options)
-    passes.getModulePassManager().run(module, passes)
+    passes = llvm.create_new_module_pass_manager()
+    for name in _PASSES:
+        getattr(passes, f"add_{name}_pass")()
+    passes.run(module, llvm.create_pass_builder(target_machine, llvm.create_pipeline_tuning_options()))
     return module
 
 
 def assembly(text: str, machine: Machine) -> str:
     with _lock:
         target_machine = _target_machine(machine, jit=False)
-        return str(target_machine.emit_assembly(_optimized(text, machine, target_machine)))
+        listing = target_machine.emit_assembly(_optimized(text, machine, target_machine))
+    return re.sub(r"[ \t]*(#|//|;) ?(NO_)?APP\n+", "", listing)
 
 
 def load(text: str, machine: Machine, name: str) -> int:
     """Compile a module, or fetch it from the cache, and give the address of its function `name`."""
-    key = hashlib.sha256(f"{_RECIPE} {llvm.llvm_version_info} {machine}\n{text}".encode()).hexdigest()[:40]
+    key = hashlib.sha256(f"{_PASSES} {llvm.llvm_version_info} {machine}\n{text}".encode()).hexdigest()[:40]
     with _lock:
         target_machine = _target_machine(machine, jit=True)
         machine_code = cache.read(key)

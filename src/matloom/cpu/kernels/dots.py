@@ -53,16 +53,22 @@ def _tile(
                 row[j].value = arithmetic.accumulate(
                     code, target, row[j].value, factor, numbers.view(arithmetic.word)
                 )
+            target.settle(code, *(row[j].value for row in sums[way]))
 
     stride = max(ways * run, min(LINE // spec.chain[0].size, 4 * run))
     whole, wanted = depth & -stride, code.variable(I64, ahead)
-    with code.loop(0, whole, stride) as k:
+    position, onward = code.variable(I64, 0), pace * stride >> 6
+    left, right = [*map(code.opaque, left)], [*map(code.opaque, right)]
+    with code.repeat() as stop_if:
+        k = position.value
+        stop_if(k >= whole)
         for column in right:
             for line in range(0, stride * spec.chain[0].size, LINE):
                 column.offset(wanted.value + line).prefetch()
-        wanted.value += pace * stride >> 6
+        wanted.value = code.opaque(wanted.value + onward)
         for index in range(stride // run):
             advance(index % ways, k + index * run, None)
+        position.value = code.opaque(k + stride)
     with code.loop(whole, depth, run) as k:
         advance(0, k, code.minimum(depth - k, run))
     totals = [[cell.value for cell in row] for row in sums[0]]
@@ -110,11 +116,14 @@ def emit_dots(code: Builder, target: Target, spec: Dots) -> None:
                     totals = _tile(
                         code, target, spec, own, [top + offset for top in tops], length, lead, walk.pace
                     )
-                    cells = [
-                        (sums.offset((row + i) * walk.sums_stride) + first, code.variable(total.type, total))
-                        for i, total in enumerate(totals)
-                    ]
-                    for is_whole in code.either(count == spec.columns):
-                        deposit(
-                            code, target, arithmetic, cells, adds | offset != 0, None if is_whole else count
-                        )
+                    corner, joins = sums.offset(row * walk.sums_stride) + first, adds | offset != 0
+                    deposit(
+                        code,
+                        target,
+                        arithmetic,
+                        [[each] for each in totals],
+                        corner,
+                        walk.sums_stride,
+                        joins,
+                        count,
+                    )

@@ -123,6 +123,7 @@ class GroupTiling(Tiling):
                             row[j] += target.byte_pairs(code, weights, inputs)
                         else:
                             row[j] = getattr(target, self.method)(code, row[j], weights, inputs)
+                    target.settle(code, *row)
                 index += 1
         if narrow:
             zeros, ones = (code.constant(I32.vector(lanes), bits) for bits in (0, 0x00010001))

@@ -6,8 +6,9 @@ It sets `sums[i, j]`, or if `adds` adds to it, the product of `left`'s row i wit
 docs/architecture.md has the whole contract.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from matloom.cpu.kernels import ENTRY
@@ -20,6 +21,7 @@ from matloom.jit import I64, PTR, Builder, Pointer, Value, Variable, vectors
 MULTIPLIER = (PTR, PTR, PTR, PTR, PTR, I64, I64, I64, I64, I64, I64)
 
 _UNROLL = 4
+_SCALES_AHEAD = 512  # Bytes.
 _STEPS_WORTH_PREFETCHING = 32
 
 
@@ -72,6 +74,7 @@ class Tiling:
                 factor = pointer.pointer(self.arithmetic.word)[word].splat(right[0].lanes)
                 for total, vector in zip(row, numbers, strict=True):
                     total.value = self.arithmetic.accumulate(code, target, total.value, factor, vector)
+                target.settle(code, *(total.value for total in row))
 
 
 def row_tiles(code: Builder, rows: Value, most: int) -> Iterator[tuple[Value, Value, int]]:
@@ -92,18 +95,41 @@ def deposit(
     code: Builder,
     target: Target,
     arithmetic: Arithmetic,
-    cells: Sequence[tuple[Pointer, Variable]],
+    totals: list[list[Value]],
+    corner: Pointer,
+    stride: Value,
     adds: Value,
     count: Value | None,
 ) -> None:
-    """Store totals, or add them to what is there. What is there is not read otherwise."""
-    with code.when(adds):
-        for at, total in cells:
-            total.value = arithmetic.combine(
-                total.value, load(code, target, at, total.value.type.lanes, count)
+    """Store a tile's totals, or if `adds` add them to what is there. With a `count`, only so many columns."""
+    lanes = totals[0][0].type.lanes
+
+    def write(cells: list[tuple[Pointer, Value]], count: Value | None) -> None:
+        results = [code.variable(total.type, total) for _, total in cells]
+        with code.when(adds):
+            for (at, total), result in zip(cells, results, strict=True):
+                result.value = arithmetic.combine(total, load(code, target, at, lanes, count))
+        for (at, _), result in zip(cells, results, strict=True):
+            store(code, target, at, result.value, count)
+
+    for is_whole in [True] if count is None else code.either(count == lanes):
+        if is_whole:
+            rows = accumulate([stride] * (len(totals) - 1), Pointer.offset, initial=corner)
+            write(
+                [
+                    (at + j * lanes, total)
+                    for at, row in zip(rows, totals, strict=True)
+                    for j, total in enumerate(row)
+                ],
+                None,
             )
-    for at, total in cells:
-        store(code, target, at, total.value, count)
+            continue
+        # A loop, since partial stores are long.
+        room = code.buffer(corner.element, len(totals) * lanes)
+        for i, (total,) in enumerate(totals):
+            room[i * lanes] = total
+        with code.loop(len(totals)) as row_number:
+            write([(corner.offset(row_number * stride), room.vector(row_number * lanes, lanes))], count)
 
 
 class _Multiplier:
@@ -136,7 +162,7 @@ class _Multiplier:
             + self.row * self.walk.left_stride
             + self.offset // tiling.step_depth * tiling.left_step_bytes
         )
-        left = [top + self.walk.left_stride * i for i in range(height)]
+        left = [code.opaque(top + self.walk.left_stride * i) for i in range(height)]
         starts = [self.excess(row) if tiling.arithmetic.biased else 0 for row in left]
         edge = last - (last - first & width - 1)
         with code.loop(first, edge, width) as column:
@@ -160,9 +186,6 @@ class _Multiplier:
     ) -> None:
         code, walk, tiling, reader, lanes = self.code, self.walk, self.tiling, self.tiling.reader, self.lanes
         corner = self.sums.offset(self.row * walk.sums_stride) + column
-        cells = [
-            [corner.offset(walk.sums_stride * i) + j * lanes for j in range(width)] for i in range(len(left))
-        ]
         sums = [
             [code.variable(self.sums.element.vector(lanes), start) for _ in range(width)] for start in starts
         ]
@@ -170,58 +193,73 @@ class _Multiplier:
         per_panel, skipped = max(1, reader.width // lanes), (self.start + self.offset) // tiling.step_depth
         strides = walk.panel_stride, walk.scales_stride
         codes, scales = reader.locate(self.right, self.scales, strides, self.column + column)
+        codes, scales = codes.offset(skipped * walk.step_stride), scales + skipped * reader.width
         panels = [
-            (
-                codes.offset(walk.panel_stride * p + skipped * walk.step_stride),
-                scales.offset(walk.scales_stride * p) + skipped * reader.width,
-            )
+            (code.opaque(codes.offset(walk.panel_stride * p)), scales.offset(walk.scales_stride * p))
             for p in range(-(-width // per_panel))
         ]
+        # Byte offsets: into the rows, the panels and their scales, and of what to ask for.
+        along, reached, scaled = (code.variable(I64, 0) for _ in range(3))
         wanted = code.variable(I64, self.ahead + self.number * walk.lead)
-        reached = code.variable(I64, 0)
 
-        def advance(step: Value) -> None:
-            right = []
-            for j in range(width):
-                (codes, scales), lane = panels[j // per_panel], j % per_panel * lanes
-                right.append(
-                    Cursor(
-                        codes.offset(reached.value) + lane, scales + step * reader.width + lane, lanes, count
+        def advance(steps: int, end: Value) -> None:
+            with code.repeat() as stop_if:
+                stop_if(along.value >= end * tiling.left_step_bytes)
+                rows = [row + along.value for row in left]
+                for step in range(steps):
+                    right = []
+                    for j in range(width):
+                        (codes, scales), lane = panels[j // per_panel], j % per_panel * lanes
+                        right.append(
+                            Cursor(
+                                codes.offset(reached.value) + lane,
+                                scales.offset(scaled.value) + lane,
+                                lanes,
+                                count,
+                            )
+                        )
+                    for codes, scales in panels if tiling.streams else ():
+                        for line in range(reader.lines):
+                            codes.offset(wanted.value + line * LINE).prefetch(_LEVEL)
+                        if reader.lines > 1:
+                            scales.offset(scaled.value + _SCALES_AHEAD).prefetch()
+                    for offset, stride in (
+                        (wanted, walk.pace),
+                        (reached, walk.step_stride),
+                        (scaled, 2 * reader.width),
+                    ):
+                        offset.value = code.opaque(offset.value + stride)
+                    tiling.step(
+                        code, self.target, sums, [row + step * tiling.left_step_bytes for row in rows], right
                     )
-                )
-            for codes, scales in panels if tiling.streams else ():
-                for line in range(reader.lines):
-                    codes.offset(wanted.value + line * LINE).prefetch(_LEVEL)
-                if reader.lines > 1:
-                    (scales + (step + 16) * reader.width).prefetch()
-            wanted.value += walk.pace
-            reached.value += walk.step_stride
-            tiling.step(code, self.target, sums, [row + step * tiling.left_step_bytes for row in left], right)
+                along.value = code.opaque(along.value + steps * tiling.left_step_bytes)
 
-        is_main = len(left) == tiling.rows and count is None
         if count is None and tiling.rows > 2:
-            self.prefetch(left, cells, column)
-        unrolled = self.steps & -_UNROLL if is_main and reader.words <= 2 else code.constant(I64, 0)
-        if is_main and reader.words <= 2:
-            with code.loop(0, unrolled, _UNROLL) as step:
-                for extra in range(_UNROLL):
-                    advance(step + extra)
-        with code.loop(unrolled, self.steps) as step:
-            advance(step)
-        pairs = [pair for row in zip(cells, sums, strict=True) for pair in zip(*row, strict=True)]
-        deposit(code, self.target, tiling.arithmetic, pairs, self.adds | self.offset != 0, count)
+            self.prefetch(left, corner, column)
+        if len(left) == tiling.rows and count is None and reader.words <= 2:
+            advance(_UNROLL, self.steps & -_UNROLL)
+        advance(1, self.steps)
+        totals = [[total.value for total in row] for row in sums]
+        deposit(
+            code,
+            self.target,
+            tiling.arithmetic,
+            totals,
+            corner,
+            walk.sums_stride,
+            self.adds | self.offset != 0,
+            count,
+        )
 
-    def prefetch(self, left: list[Pointer], cells: list[list[Pointer]], column: Value) -> None:
+    def prefetch(self, left: list[Pointer], corner: Pointer, column: Value) -> None:
         """Ask for this tile's sums, and for a share of the rows that the next strip will need."""
-        size = self.tiling.vectors * self.target.vector_bytes
-        with self.code.when(self.steps >= _STEPS_WORTH_PREFETCHING):
-            for row, row_cells in zip(left, cells, strict=True):
-                for offset in (*range(0, size, LINE), size - 1):
-                    row_cells[0].offset(offset).prefetch()
-                for offset in () if self.tiling.streams else range(0, size, LINE):
-                    (
-                        row + self.walk.left_stride * len(left) + column * self.sums.element.size + offset
-                    ).prefetch(2)
+        code, walk, size = self.code, self.walk, self.tiling.vectors * self.target.vector_bytes
+        with code.when(self.steps >= _STEPS_WORTH_PREFETCHING), code.loop(len(left)) as i:
+            for offset in (*range(0, size, LINE), size - 1):
+                corner.offset(i * walk.sums_stride + offset).prefetch()
+            following = left[0] + (i + len(left)) * walk.left_stride + column * corner.element.size
+            for offset in () if self.tiling.streams else range(0, size, LINE):
+                following.offset(offset).prefetch(2)
 
 
 _LEVEL = 1

@@ -7,6 +7,8 @@ from typing import Any
 from matloom.cpu.targets import twins
 from matloom.jit import F16, F32, I32, U16, Builder, Machine, Pointer, Type, Value
 
+_VECTOR_REGISTERS = {"x86_64": "v", "aarch64": "w", "arm64": "w"}  # As inline assembly names them.
+
 
 @dataclass(frozen=True, eq=False)
 class Target:
@@ -28,6 +30,12 @@ class Target:
 
     def has(self, primitive: str) -> bool:
         return primitive in self.primitives
+
+    def settle(self, code: Builder, *vectors: Value) -> None:
+        """Have these vectors computed before any later load. LLVM would load far ahead, and run out of registers."""
+        register = _VECTOR_REGISTERS.get(self.machine.triple.split("-")[0])
+        if register and not self.emulated:
+            code.inline_assembly("", ",".join([register] * len(vectors) + ["~{memory}"]), None, *vectors)
 
     def __getattr__(self, primitive: str) -> Callable[..., Any]:
         """`target.pair_dot(code, ...)`, and likewise for every function of `twins`."""
