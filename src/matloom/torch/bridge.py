@@ -1,0 +1,77 @@
+"""Tensors as the CPU engine sees them, and the threads that it shares with torch.
+
+A prepared call depends on layouts and threads alone, so it is kept under a key of those:
+
+    key = x.shape, x.stride(), x.dtype, torch.get_num_threads()
+    allocate, run = _calls.get(key) or remember(_calls, key, _prepare(x))
+    out = allocate()
+    run(x.data_ptr(), out.data_ptr())
+"""
+
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from matloom.cpu import host, threads
+from matloom.cpu.kernels.convert import Element
+from matloom.cpu.kernels.pool import MOST_THREADS
+from matloom.cpu.product import Layout
+from matloom.cpu.threads import Workers
+
+FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+FLOAT8S = (torch.float8_e4m3fn, torch.float8_e5m2)
+INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8)
+ELEMENTS = {dtype: Element(str(dtype).removeprefix("torch.")) for dtype in (*FLOATS, *FLOAT8S, *INTEGERS)}
+ELEMENTS[torch.bool] = Element("bool")
+
+# What torch.compile's own programs allocate with: it skips the dispatcher, and half of the cost.
+_empty_strided = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+
+# A fork inherits the record of torch's OpenMP threads but not the threads, and would wait for them for ever.
+_team = host.openmp_functions(torch._C.__file__) if torch.backends.openmp.is_available() else None
+_team = None if host.is_forked() else _team
+
+
+def _leave_team() -> None:
+    global _team
+    _team = None
+    for forget in threads.on_change:
+        forget()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_team)
+
+
+def workers() -> Workers:
+    """As many threads as torch is set to use: its own, so that two pools do not fight for the cores."""
+    return Workers(min(torch.get_num_threads(), MOST_THREADS), _team)
+
+
+def layout_of(tensor: Tensor) -> Layout:
+    element = ELEMENTS[tensor.dtype]
+    return Layout(tuple(tensor.shape), tuple(step * element.size for step in tensor.stride()), element)
+
+
+def new_result(
+    shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None
+) -> tuple[Layout, Callable[[], Tensor]]:
+    """The layout of a CPU tensor, contiguous unless it has `strides`, and a function that allocates one."""
+    element = ELEMENTS[dtype]
+    if strides is None:
+        strides = [step // element.size for step in Layout.dense([max(n, 1) for n in shape], element).strides]
+    layout = Layout(tuple(shape), tuple(step * element.size for step in strides), element)
+    return layout, partial(_empty_strided, layout.shape, tuple(strides), dtype)
+
+
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """The dtype that `torch.autocast` would cast this operand of a product to, if any."""
+    if not torch._C._is_any_autocast_enabled() or not (tensor.is_cpu or tensor.is_cuda):
+        return None
+    device = "cpu" if tensor.is_cpu else "cuda"
+    if torch.is_autocast_enabled(device) and tensor.is_floating_point() and tensor.dtype != torch.float64:
+        return torch.get_autocast_dtype(device)
+    return None
