@@ -47,6 +47,7 @@ def random_array(shape: Sequence[int], dtype: str, seed: int) -> np.ndarray:
     """Normal floats; or integers so small that sums of their products are exact in 32 bits."""
     kind, generator, size = numpy_dtype(dtype), np.random.default_rng(seed), math.prod(shape)
     count = min(size, _FRESH_VALUES)
+    values: np.ndarray
     if kind.kind in "iu":
         values = generator.integers(*((-128, 128) if kind.kind == "i" else (0, 16)), count)
     else:

@@ -86,7 +86,7 @@ def cases(options: Options) -> Iterator[Case]:
     wanted: dict[tuple[int, int], list[int]] = {}
     for batch, inputs, outputs in options.shapes:
         wanted.setdefault((inputs, outputs), []).append(batch)
-    for sizes, batches in (wanted or dict.fromkeys(_LAYERS, _BATCHES)).items():
+    for sizes, batches in (wanted or {sizes: list(_BATCHES) for sizes in _LAYERS}).items():
         layer = _Layer(*sizes)
         for format in FORMATS:
             for threads in options.threads:
