@@ -72,6 +72,8 @@ def product_contest(
 
     def entrant(library: _Library, dtype: np.dtype, tolerance: float, rows: int | None = None) -> Entrant:
         left, copies = operands_in(dtype)
+        if library.name == NUMPY and narrow:  # it converts far more slowly than memory delivers
+            copies = copies[:1]
         reference, work = exact, float(len(copies))
         if rows:
             left, copies, work = left[..., :rows, :], copies[:1], rows / a.shape[-2]

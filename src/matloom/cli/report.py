@@ -53,12 +53,12 @@ def report(
 
 def _short_benchmark() -> "Results":
     import matloom
-    from matloom.bench.cases import NUMPY, Options
+    from matloom.bench.cases import Options
     from matloom.bench.harness import Run
     from matloom.cli.bench import INTERRUPTED, measure
 
     threads = matloom.get_threads()
-    run = Run(_SHORT_SUITES, Options(threads=(threads,), all_threads=threads, quick=True, libraries=(NUMPY,)))
+    run = Run(_SHORT_SUITES, Options(threads=(threads,), all_threads=threads, quick=True, libraries=()))
     if not measure(run, show_tables=False):
         raise typer.Exit(INTERRUPTED)
     return run.results
