@@ -9,7 +9,7 @@ import numpy as np
 from matloom.cpu import paths, threads
 from matloom.cpu.kernels.driver import Operands
 from matloom.cpu.product import Layout, Matrix, Product, merge_axes
-from matloom.cpu.schedule import Schedule, ceil_divide, even_share
+from matloom.cpu.schedule import Path, Schedule, ceil_divide, even_share
 from matloom.cpu.targets import Target, current
 from matloom.cpu.threads import Workers
 
@@ -87,8 +87,20 @@ def prepare(product: Product, workers: Workers, target: Target | None = None) ->
     """
     if 0 in (product.rows, product.columns, product.items):
         return lambda a, b, out, bias: None
-    target, run = target or current(), threads.runner()
-    steps = schedules(target, product, workers.threads)
+    target = target or current()
+    return _prepared(target, schedules(target, product, workers.threads), workers)
+
+
+def prepare_path(target: Target, product: Product, path: Path, workers: Workers) -> Callable[..., None]:
+    """`prepare`, for a product that is not empty and whose path is chosen."""
+    whole = Schedule(product, path, workers.threads)
+    return _prepared(
+        target, [whole] if path.finish else _split_depth(target, whole, workers.threads), workers
+    )
+
+
+def _prepared(target: Target, steps: list[Schedule], workers: Workers) -> Callable[..., None]:
+    product, run = steps[0].product, threads.runner()
     stages = [step.stage(target, index * len(Operands._fields)) for index, step in enumerate(steps)]
     job = threads.job(stages, workers, is_long=steps[0].cycles > LONG_CYCLES)
     if len(steps) == 1:

@@ -55,6 +55,7 @@ class Path(NamedTuple):
     depth_share: int | None = (
         None  # If set, `out` is a stack of partial sums, one for each share of the depth.
     )
+    finish: Kernel | None = None  # In place of the epilogue. The schedule fills in its first setting.
 
 
 def ceil_divide(count: int, size: int) -> int:
@@ -112,7 +113,7 @@ class Schedule:
         self.parts = ceil_divide(product.depth, path.depth_share) if path.depth_share else 1
         self.cycles = sum(path.cycles) * product.items
         self.threads = max(1, min(threads, int(self.cycles / _CYCLES_PER_THREAD)))
-        self.in_out = sums_go_to_out(product, path.arithmetic.total)
+        self.in_out = not path.finish and sums_go_to_out(product, path.arithmetic.total)
         self.keeps_sums = not self.in_out and (path.depth_share or product.depth) > path.block[1]
         # Tasks take ranges of the longest axis, and single positions on the others.
         self.stack, *self.outer = sorted(product.stack, reverse=True) or [Axis(1)]
@@ -179,8 +180,8 @@ class Schedule:
         product, path, (_, _, sums, _) = self.product, self.path, self._buffers()
         left_stride = path.left_row_bytes if path.pack_left else product.left.row
         walk = Walk(left_stride, sums.stride, *path.multiply.settings[2:])
-        finish = None
-        if epilogue := _epilogue(product, path):
+        finish = path.finish and path.finish._replace(settings=(sums.stride, *path.finish.settings[1:]))
+        if not finish and (epilogue := _epilogue(product, path)):
             bias = product.bias[1:] if product.bias else (0, 0)
             finish = Kernel(emit_epilogue, (epilogue,), Placement(sums.stride, *product.out[1:], *bias))
         return path.pack_left, path.pack_right, path.multiply._replace(settings=walk), finish
