@@ -44,16 +44,19 @@ PRIORS = {
     "cache_bandwidth": (0.8, 0.4, 0.05, 1),
     "link": (0.7, 0.5, 0.05, 1),
     "overlap": (2.5, 0.5, 1, 8),
+    "stream_operations": (5, 1.5, 0.01, 200),
     "unpack_operations": (2, 1.5, 0.01, 100),
     "convert_passes": (0.3, 1.5, 0.01, 10),
     "activation_passes": (2, 1, 0.1, 50),
-    "score_passes": (0.03, 2.5, 0.001, 50),
+    "dispatch_passes": (4, 1, 0.1, 50),
+    "ring_overhead": (0.5, 1, 0.01, 2),
+    "score_passes": (0.1, 2.5, 0.001, 50),
     "layer_us": (60, 1, 1, 2000),
     "expert_layer_us": (40, 1, 1, 2000),
     "sequence_us": (5, 1.5, 0.01, 5000),
     "hop_us": (6, 1, 0.5, 200),
-    "exposed": (0.2, 1, 0.01, 1),
-    "bubble": (0.5, 0.7, 0.05, 1),
+    "exposed": (0.4, 1, 0.01, 1),
+    "bubble": (0.7, 0.7, 0.05, 1),
 }
 FAMILY_PRIORS = {
     "compute": (1, 0.2, 0.3, 1.5),
@@ -61,8 +64,10 @@ FAMILY_PRIORS = {
     "bandwidth": (1, 0.1, 0.5, 1.2),
     "link": (1, 0.4, 0.1, 1.4),
 }
-NOISE = 0.05  # errors well above this count as outliers
-ITERATIONS = 40
+KINSHIP = {False: 0.3, True: 0.7}  # correlation between engines that serve, and between those that train
+FAMILY_KINSHIP = 0.45
+NOISE = 0.08  # errors well above this count as outliers
+ITERATIONS = 25
 
 
 @dataclass(frozen=True)
@@ -125,16 +130,34 @@ class Problem:
         self.engines = sorted({row.profile for row in rows})
         self.families = sorted({str(row.job.device.family) for row in rows})
         priors = [*PRIORS.values()] * len(self.engines) + [*FAMILY_PRIORS.values()] * len(self.families)
-        prior, self.spread, lowest, highest = np.array(priors, dtype=float).T
+        prior, _, lowest, highest = np.array(priors, dtype=float).T
         self.prior, self.limits = np.log(prior), (np.log(lowest), np.log(highest))
+        self.precision = np.linalg.inv(self._covariance())
         # For each row, the places of its engine's constants and its family's factors among the unknowns.
         self.places = np.array([self._places(row.profile, str(row.job.device.family)) for row in rows])
         self.works = [Work(*np.array([row.works[i] for row in rows]).T) for i in range(2)]
         self.bounds = [np.array([bound_seconds(row.works[i]) for row in rows]) for i in range(2)]
+        self.serving = np.array([not row.job.training for row in rows])
         self.measured = np.log([row.seconds for row in rows])
         # Many rows of one sweep share their quirks, so they say less than as many separate ones.
         sweeps = Counter((row.profile, row.pair, row.task) for row in rows)
         self.weights = np.array([min(1, 4 / sweeps[row.profile, row.pair, row.task]) ** 0.5 for row in rows])
+
+    def _covariance(self) -> np.ndarray:
+        """Of the priors. Engines for the same task are alike, and so are families that share a word."""
+        trains = {row.profile: row.job.training for row in self.rows}
+        by_engine = [
+            [1 if a == b else KINSHIP[trains[a]] * (trains[a] == trains[b]) for a in self.engines]
+            for b in self.engines
+        ]
+        words = [set(family.split("-")) for family in self.families]
+        by_family = [[1 if a == b else FAMILY_KINSHIP * len(a & b) for a in words] for b in words]
+        first, second = (
+            np.kron(kinship, np.diag([spread**2 for _, spread, _, _ in priors.values()]))
+            for kinship, priors in ((by_engine, PRIORS), (by_family, FAMILY_PRIORS))
+        )
+        apart = np.zeros((len(first), len(second)))
+        return np.block([[first, apart], [apart.T, second]])
 
     def _places(self, engine: str, family: str) -> list[int]:
         first = self.engines.index(engine) * len(PRIORS)
@@ -145,7 +168,8 @@ class Problem:
         """The logarithm of expected over measured time."""
         values = np.moveaxis(np.exp(unknowns[self.places] + nudge), -1, 0)
         constants = Efficiency(**dict(zip(PRIORS, values, strict=False)))
-        efficiency = adjusted(constants, dict(zip(FAMILY_PRIORS, values[len(PRIORS) :], strict=True)))
+        family = dict(zip(FAMILY_PRIORS, values[len(PRIORS) :], strict=True))
+        efficiency = adjusted(constants, family, self.serving)
         parts = zip(self.works, self.bounds, strict=True)
         seconds = sum(np.maximum(modelled_seconds(work, efficiency), bound) for work, bound in parts)
         return np.log(seconds) - self.measured
@@ -160,8 +184,8 @@ class Problem:
             np.put_along_axis(slopes, self.places, (self.residuals(unknowns, nudges) - residuals).T / step, 1)
             noise = max(NOISE, 0.5 * 0.8**iteration)
             weights = used * self.weights / (noise**2 + residuals**2)
-            gradient = slopes.T @ (weights * residuals) + (unknowns - self.prior) / self.spread**2
-            curvature = (slopes.T * weights) @ slopes + np.diag(self.spread**-2.0)
+            gradient = slopes.T @ (weights * residuals) + self.precision @ (unknowns - self.prior)
+            curvature = (slopes.T * weights) @ slopes + self.precision
             free = np.where(gradient > 0, unknowns > self.limits[0], unknowns < self.limits[1])
             change = np.linalg.solve(curvature[np.ix_(free, free)], gradient[free])
             unknowns[free] -= np.clip(change, -0.5, 0.5)
@@ -170,9 +194,8 @@ class Problem:
 
     def cross_validate(self, group: Callable[[Row], object], folds: int | None) -> np.ndarray:
         """Each row's residual under a fit that saw nothing of its group."""
-        groups = sorted({group(row) for row in self.rows}, key=str)
-        order = np.random.default_rng(0).permutation(len(groups)) % (folds or len(groups))
-        fold = np.array([order[groups.index(group(row))] for row in self.rows])
+        groups = list(dict.fromkeys(group(row) for row in self.rows))
+        fold = np.array([groups.index(group(row)) for row in self.rows]) % (folds or len(groups))
         residuals = np.zeros(len(self.rows))
         for left_out in set(fold):
             residuals[fold == left_out] = self.residuals(self.fit(fold != left_out))[fold == left_out]

@@ -98,7 +98,7 @@ def _one(answer: Plan) -> Iterator[str | Table]:
         "", ("memory per device", "GB"), [(name, _figure(size / 1e9)) for name, size in sizes.items()]
     )
     if answer.fits:
-        yield f"\nIt fits, up to a batch of {answer.max_batch:,} or sequences of {answer.max_context:,} tokens.\n"
+        yield f"\nIt fits. Largest batch: {answer.max_batch:,}. Longest: {answer.max_context:,} tokens.\n"
     else:
         yield "\nIt does not fit. What would make it fit:"
         yield from (f"  - {remedy}" for remedy in answer.remedies)

@@ -28,16 +28,19 @@ class Efficiency(NamedTuple):
     cache_bandwidth: float = 1  # share of the bandwidth at which the cache is read
     link: float = 1  # share of the interconnect's bandwidth
     overlap: float = 100  # arithmetic and reading take the norm of this order: 1 is their sum, ∞ the longer
-    unpack_operations: float = 0  # float32 operations to widen a quantized weight, for few rows
+    stream_operations: float = 0  # float32 operations spent on each weight in a product of few rows
+    unpack_operations: float = 0  # the same for a quantized weight
     convert_passes: float = 0  # times a quantized weight passes through memory widened, for many rows
     activation_passes: float = 0  # times each activation passes through memory
+    dispatch_passes: float = 0  # times each copy of a token for an expert does
     score_passes: float = 0  # times each attention score does
     layer_us: float = 0  # launching a layer's kernels
     expert_layer_us: float = 0  # and routing in a layer with experts
     sequence_us: float = 0  # sampling and scheduling one sequence's next token
     hop_us: float = 0  # latency of one stage of a collective
-    exposed: float = 0  # share of the transfers beside computation that still delay it
-    bubble: float = 0  # share of a plain pipeline's bubble that the schedule leaves
+    ring_overhead: float = 0  # what cutting a training sequence between devices adds to its attention
+    exposed: float = 0  # share of one gather, regather and reduction of the weights that a step waits for
+    bubble: float = 0  # share of a pipeline's bubble that is felt
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,10 @@ class Engine:
     trains: bool = False
     chunk: int = 8192  # tokens of prompt in one pass
     by_layer: bool = False  # splits only by layers, and keeps one decoding batch in flight
+    shallow_pipeline: bool = False  # cuts a training step into only as many passes as there are stages
+    interleave: int = 1  # pieces of the model in each pipeline stage, which divide the training bubble
+    shards_optimizer: bool = False  # over plain data-parallel replicas too
+    older_attention: bool = False  # trains with FlashAttention 2 or earlier
     narrow_cache: bool = False  # keeps the cache in float8 when weights are 8- or 4-bit floats
     unquantized_bits: float = 16  # of the matrices that a checkpoint exempts from quantization
 
@@ -59,10 +66,10 @@ ENGINES = {
         Engine("llama.cpp", chunk=512, by_layer=True, unquantized_bits=8.5),
         Engine("mlx-lm", chunk=2048),
         Engine("gpt-fast"),
-        Engine("pytorch", trains=True),
-        Engine("torchtitan", serves=False, trains=True),
-        Engine("llm-foundry", serves=False, trains=True),
-        Engine("megatron-core", serves=False, trains=True),
+        Engine("pytorch", trains=True, older_attention=True),
+        Engine("torchtitan", serves=False, trains=True, shallow_pipeline=True, older_attention=True),
+        Engine("llm-foundry", serves=False, trains=True, older_attention=True),
+        Engine("megatron-core", serves=False, trains=True, interleave=4, shards_optimizer=True),
         Engine("matloom", trains=True),
     )
 }
@@ -105,19 +112,19 @@ def profile(engine: Engine, device: Device, training: bool) -> str:
     return _PYTORCH[training] if engine.name == "pytorch" else engine.name
 
 
-def adjusted(efficiency: Efficiency, family: Mapping[str, Any]) -> Efficiency:
-    """An engine's constants on a family of devices, which scales the shares of its limits."""
-    scaled = {name: getattr(efficiency, name) * family[limit] for name, limit in _SCALED_BY.items()}
-    return efficiency._replace(**scaled)
+def adjusted(efficiency: Efficiency, family: Mapping[str, Any], serving: bool) -> Efficiency:
+    """An engine's constants on a family of devices, which scales the shares of its limits.
 
-
-_SCALED_BY = {
-    "compute": "compute",
-    "attention_compute": "attention",
-    "bandwidth": "bandwidth",
-    "cache_bandwidth": "bandwidth",
-    "link": "link",
-}
+    The factors for bandwidth and link reflect serving's small transfers, so training goes without them.
+    """
+    bandwidth = family["bandwidth"] ** serving
+    return efficiency._replace(
+        compute=efficiency.compute * family["compute"],
+        attention_compute=efficiency.attention_compute * family["attention"],
+        bandwidth=efficiency.bandwidth * bandwidth,
+        cache_bandwidth=efficiency.cache_bandwidth * bandwidth,
+        link=efficiency.link * family["link"] ** serving,
+    )
 
 
 @cache
@@ -144,7 +151,7 @@ def calibration(
     if constants is None or family is None:
         return Efficiency(), "bound"
     basis: Basis = "measured" if device.name in fitted()["measured"][name] else "related"
-    return adjusted(Efficiency(**constants), family), basis
+    return adjusted(Efficiency(**constants), family, not training), basis
 
 
 def speed_range(engine: Engine, basis: Basis, phase: str) -> tuple[float, float]:

@@ -83,6 +83,12 @@ def shards(job: Job) -> int:
     return job.split.sharded * (job.split.context if job.training else 1)
 
 
+def optimized_parameters(job: Job) -> float:
+    """The parameters whose optimizer state one device keeps."""
+    owners = shards(job) * (job.split.data if job.engine.shards_optimizer else 1)
+    return unsharded_bytes(job) / job.plain_bytes / owners
+
+
 def memory(job: Job) -> Memory:
     whole = unsharded_bytes(job)
     weights = whole / shards(job)
@@ -90,7 +96,7 @@ def memory(job: Job) -> Memory:
     gathered = whole * min(1, 2 * job.split.pipeline / job.model.layers) if shards(job) > 1 else 0
     if job.training:
         master = job.plain_bytes < _FLOAT32
-        optimizer = weights / job.plain_bytes * _FLOAT32 * (_ADAM_MOMENTS + master)
+        optimizer = optimized_parameters(job) * _FLOAT32 * (_ADAM_MOMENTS + master)
         parts = (weights, 0.0, _training_activations(job) + gathered, weights, optimizer)
     else:
         parts = (weights, _cache(job), _inference_activations(job) + gathered, 0.0, 0.0)

@@ -8,6 +8,7 @@ import re
 import reprlib
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
+from typing import Any
 
 _LONGEST_NAME = 200
 _NUMBER = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?) ?([kmbgt]?)")
@@ -32,12 +33,16 @@ def words(name: str) -> list[str]:
     return re.findall(r"[^\W_]+(?:\.\d+[a-z]*)?", name[:_LONGEST_NAME].casefold())
 
 
-def unknown(what: str, name: object, known: Iterable[str], hint: str = "") -> ValueError:
+def unknown(
+    what: str, name: object, known: Iterable[str], hint: str = "", aliases: Mapping[str, str] | None = None
+) -> ValueError:
     """The error for a name that is not among `known`, with the nearest that are."""
     spelled = {squash(choice): choice for choice in known}
-    nearest = difflib.get_close_matches(squash(name), spelled, 4, 0.55) if isinstance(name, str) else []
+    targets = {squash(alias): choice for alias, choice in (aliases or {}).items()} | spelled
+    close = difflib.get_close_matches(squash(name), targets, 4, 0.55) if isinstance(name, str) else []
+    nearest = dict.fromkeys(targets[key] for key in close)
     if nearest:
-        hint = f"nearest: {', '.join(spelled[key] for key in nearest)}" + (hint and f"; {hint}")
+        hint = f"nearest: {', '.join(nearest)}" + (hint and f"; {hint}")
     return ValueError(f"unknown {what} {show(name)}; {hint or 'choose from ' + ', '.join(spelled.values())}")
 
 
@@ -48,7 +53,7 @@ def choose(what: str, name: object, known: Iterable[str], aliases: Mapping[str, 
     spellings |= {squash(choice): choice for choice in choices}
     if isinstance(name, str) and squash(name) in spellings:
         return spellings[squash(name)]
-    raise unknown(what, name, choices)
+    raise unknown(what, name, choices, aliases=aliases)
 
 
 def candidates(name: str, known: Iterable[str]) -> list[str]:
@@ -77,16 +82,20 @@ def parse_number(text: str, kilo: int = 1000) -> Decimal | None:
 
 def whole_number(what: str, value: object, most: int, *, kilo: int = 1024) -> int:
     """`value` as an integer from 1 to `most`. Lengths count in binary (`8k` is 8192) unless `kilo` says."""
-    number: object = parse_number(value, kilo) if isinstance(value, str) else value
-    if isinstance(number, numbers.Real | Decimal) and not isinstance(number, bool):
-        if not number < 1 and number <= most and (whole := int(number)) == number:  # type: ignore[arg-type]
-            return whole
+    number: Any = parse_number(value, kilo) if isinstance(value, str) else value
+    if _within(number, 1, most) and int(number) == number:
+        return int(number)
     raise ValueError(f"{what} must be a whole number from 1 to {most:,}, not {show(value)}")
 
 
 def positive_number(what: str, value: object, least: float, most: float) -> float:
-    number: object = parse_number(value) if isinstance(value, str) and value[-1:].isdigit() else value
-    if isinstance(number, numbers.Real | Decimal) and not isinstance(number, bool):
-        if not number < least and number <= most:
-            return float(number)
+    # No suffixes here: the key already names a unit, so `80G` could only be misread.
+    number: Any = parse_number(value) if isinstance(value, str) and value[-1:].isdigit() else value
+    if _within(number, least, most):
+        return float(number)
     raise ValueError(f"{what} must be a number from {least:g} to {most:g}, not {show(value)}")
+
+
+def _within(number: Any, least: float, most: float) -> bool:
+    real = isinstance(number, numbers.Real | Decimal) and not isinstance(number, bool)
+    return real and least <= number <= most

@@ -111,11 +111,14 @@ def _roomiest(job: Job, choices: Choices) -> Job:
     if choices.fill:
         batch = largest_batch(job) or 1
         return job._replace(batch=batch, micro_batch=max(1, batch // (job.split.replicas * stages)))
-    if job.training and stages == 1:  # a pipeline wants as many passes as it can get
-        busy = _MICRO_BATCH_TOKENS * job.split.tensor * job.split.context // job.prompt
-        most = min(job.local_batch, max(1, busy))
-        return job._replace(micro_batch=_largest(lambda n: fits(job._replace(micro_batch=n)), most))
-    return job
+    if not job.training:
+        return job
+    if stages == 1:
+        wanted = _MICRO_BATCH_TOKENS * job.split.tensor * job.split.context // job.prompt
+    else:  # the more passes, the smaller the bubble
+        wanted = job.local_batch // stages if job.engine.shallow_pipeline else 1
+    most = min(job.local_batch, max(1, wanted))
+    return job._replace(micro_batch=_largest(lambda n: fits(job._replace(micro_batch=n)), most))
 
 
 def _seconds_per_sequence(job: Job) -> float:

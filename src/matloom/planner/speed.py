@@ -14,20 +14,22 @@ _MICROSECOND = 1e-6
 
 def _operations(work: Work, engine: Efficiency) -> tuple[tuple[float, float], ...]:
     """The seconds of arithmetic and of memory traffic in each operation."""
+    scalar = work.stream * engine.stream_operations + work.unpack * engine.unpack_operations
+    attention = work.attention_compute + work.older_compute + work.ring_compute * engine.ring_overhead
     dense = engine.compute * engine.narrow_compute**work.dense_doublings
     expert = engine.compute * engine.narrow_compute**work.expert_doublings * engine.expert_compute
     return (
-        (work.dense_compute / dense, work.dense_memory / engine.bandwidth),
+        (work.dense_compute / dense + scalar, work.dense_memory / engine.bandwidth),
         (work.expert_compute / expert, work.expert_memory / (engine.bandwidth * engine.expert_bandwidth)),
         (work.head_compute / engine.compute, work.head_memory / engine.bandwidth),
         (work.cache_compute / engine.cache_compute, work.cache_memory / engine.cache_bandwidth),
-        (work.attention_compute / engine.attention_compute, work.score_memory * engine.score_passes),
+        (attention / engine.attention_compute, 0),
     )
 
 
 def bound_seconds(work: Work) -> float:
     """A roofline for each operation at the rated limits, with all communication hidden behind them."""
-    busy = sum(map(max, _operations(work, Efficiency()))) + work.optimizer_memory
+    busy = sum(map(max, _operations(work._replace(older_compute=0), Efficiency()))) + work.optimizer_memory
     return max(busy, work.blocking, work.background)
 
 
@@ -36,14 +38,13 @@ def modelled_seconds(work: Work, engine: Efficiency) -> float:
     busy = (
         sum(_overlapped(compute, memory, engine.overlap) for compute, memory in _operations(work, engine))
         + _streaming(work, engine)
-        + work.unpack * engine.unpack_operations
         + work.layers * engine.layer_us * _MICROSECOND
         + work.expert_layers * engine.expert_layer_us * _MICROSECOND
         + work.sequences * engine.sequence_us * _MICROSECOND
         + _waiting(work, engine)
     ) * (1 + work.bubble * engine.bubble)
     background = work.background / engine.link
-    return _overlapped(busy, background, 8) + background * engine.exposed
+    return _overlapped(busy, background, 8) + work.edges * engine.exposed / engine.link
 
 
 def expected_seconds(work: Work, engine: Efficiency) -> float:
@@ -63,6 +64,7 @@ def bottleneck(works: list[Work], engine: Efficiency) -> Bottleneck:
 
 def _streaming(work: Work, engine: Efficiency) -> float:
     passes = work.activation_memory * engine.activation_passes + work.convert_memory * engine.convert_passes
+    passes += work.score_memory * engine.score_passes + work.dispatch_memory * engine.dispatch_passes
     return (passes + work.optimizer_memory) / engine.bandwidth
 
 

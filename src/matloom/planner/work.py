@@ -1,4 +1,4 @@
-"""What each phase of a job asks of a device, in seconds at the device's limits. No fitted constant is used."""
+"""What each phase of a job asks of a device, in seconds at its limits. No fitted constant is used."""
 
 from __future__ import annotations
 
@@ -7,15 +7,19 @@ from typing import NamedTuple
 
 from matloom.planner.communication import averaging_seconds, forward_traffic, gather_seconds
 from matloom.planner.job import Job
-from matloom.planner.memory import exempts_dense, shards, unsharded_bytes, weight_bytes
+from matloom.planner.memory import exempts_dense, optimized_parameters, weight_bytes
 
 # Up to this many rows, a product with quantized weights widens them in registers as it reads them.
 _FEW_ROWS = 32
+# From Hopper on, the peak needs warp-group instructions; kernels written for Ampere's reach about 60% of it.
+_WARP_GROUP_FAMILIES = ("hopper", "hopper-capped", "blackwell")
+_OLDER_INSTRUCTIONS_SHARE = 0.6
 # Adam reads and writes the weight, its float32 master and two moments, and reads the gradient.
 _OPTIMIZER_BYTES = 30
 # Forward passes' worth of matrix products, attention and activation traffic in one training step.
-# Fused attention always recomputes its scores, so its backward pass costs 2.5 forward ones.
-_TRAINING_COST = {"none": (3, 3.5, 3), "selective": (3, 4.5, 4), "full": (4, 4.5, 4)}
+# Fused attention always recomputes its scores, so its backward pass costs 2.5 forward ones. Selective
+# recomputation repeats half of the products; full recomputation all but a layer's last, which nothing needs.
+_TRAINING_COST = {"none": (3, 3.5, 3), "selective": (3.5, 3.5, 3.5), "full": (3.75, 4.5, 4)}
 
 
 class Work(NamedTuple):
@@ -34,10 +38,15 @@ class Work(NamedTuple):
     blocking: float = 0
     background: float = 0
     # The rest is not part of the bound: a perfect engine would avoid it.
-    unpack: float = 0
+    stream: float = 0  # one float32 operation for each weight in products of few rows
+    unpack: float = 0  # the same, where the weights are quantized
+    edges: float = 0  # transfers at a training step's start and end
     convert_memory: float = 0
     activation_memory: float = 0
+    dispatch_memory: float = 0
     score_memory: float = 0
+    ring_compute: float = 0
+    older_compute: float = 0  # what attention loses by using older matrix instructions
     layers: float = 0
     expert_layers: float = 0
     sequences: float = 0
@@ -92,8 +101,9 @@ def _forward(job: Job, tokens: float, predicted: float, decoding: bool) -> Work:
     # Tokens choose their experts independently; those that none chooses are not read.
     routed = rows * split.expert
     touched = (1 - (1 - experts.per_token / experts.count) ** max(1, routed)) / split.expert
-    widened = (model.dense + model.head + experts.weights * touched) * (job.precision.bits < 16)
-    widened *= device.unit(arithmetic(job)) not in ("float8", "float4")
+    used = (model.dense + model.head + experts.weights * touched) / split.tensor
+    widened = job.precision.bits < 16 and device.unit(arithmetic(job)) not in ("float8", "float4")
+    scalar = used / device.peak("float32")
     few = rows <= _FEW_ROWS
     values = 4 * model.width + (model.attention_width + model.feed_forward_width) / split.tensor
     if job.training:  # sequence parallelism divides the residual stream too
@@ -108,9 +118,16 @@ def _forward(job: Job, tokens: float, predicted: float, decoding: bool) -> Work:
         head_memory=weights.head * read * min(1, predicted),
         blocking=traffic.blocking,
         background=traffic.background + (0 if job.training else gather_seconds(job) * split.pipeline),
-        unpack=widened / split.tensor / device.peak("float32") if few else 0,
-        convert_memory=0 if few else widened * 2 * read,
+        stream=scalar if few and job.precision.bits >= 16 else 0,
+        unpack=scalar if few and widened else 0,
+        convert_memory=used * 2 / device.bandwidth if widened and not few else 0,
         activation_memory=rows * model.layers * values * job.plain_bytes / device.bandwidth,
+        dispatch_memory=rows
+        * experts.layers
+        * experts.per_token
+        * model.width
+        * job.plain_bytes
+        / device.bandwidth,
         layers=model.layers,
         expert_layers=experts.layers,
         hops=traffic.hops,
@@ -138,7 +155,7 @@ def _prefill(job: Job) -> Work:
     work = _forward(job, tokens / passes, sequences / passes if job.model.generates else 0, decoding=False)
     work = _with_prompt_attention(work, job, sequences / passes)._replace(sequences=sequences / passes)
     # The first pass crosses every stage; each later one finishes a stage's time after the last.
-    return work.times((passes + stages - 1) / stages)
+    return work.times((passes + stages - 1) / stages)._replace(bubble=1 - 1 / min(passes, stages))
 
 
 def _decode(job: Job) -> Work:
@@ -156,7 +173,7 @@ def _decode(job: Job) -> Work:
     work = _forward(job, sequences, sequences, decoding=True)._replace(
         cache_compute=flops / _attention_peak(job), cache_memory=read / device.bandwidth, sequences=sequences
     )
-    return work.times(job.generate)
+    return work.times(job.generate)._replace(bubble=1 - sequences / job.local_batch)
 
 
 def _training_step(job: Job) -> Work:
@@ -169,15 +186,21 @@ def _training_step(job: Job) -> Work:
         head_compute=forward.head_compute * 3 / products,  # the head is never recomputed
         attention_compute=forward.attention_compute * attention / products,
         activation_memory=forward.activation_memory * activations / products,
-        blocking=forward.blocking * (products - 1) / products,  # the backward pass communicates once
+        blocking=forward.blocking * (3 if job.recompute == "full" else 2) / products,
+        stream=0,
         unpack=0,
         convert_memory=0,
     ).times(products * micro_batches / split.pipeline)
+    outdated = job.engine.older_attention and job.device.family in _WARP_GROUP_FAMILIES
+    older = step.attention_compute * (1 / _OLDER_INSTRUCTIONS_SHARE - 1) if outdated else 0
     # Weights are gathered for each pass and gradients scattered, unless a pipeline keeps them for the step.
     gathers = 3 * micro_batches if split.pipeline == 1 else 2
-    parameters = unsharded_bytes(job) / shards(job) / job.plain_bytes
+    parameters = optimized_parameters(job)
     return step._replace(
         background=step.background + gathers * gather_seconds(job) + averaging_seconds(job),
+        ring_compute=(step.attention_compute + older) * (1 - 1 / split.context),
+        older_compute=older,
+        edges=3 * gather_seconds(job) + averaging_seconds(job),
         optimizer_memory=parameters * _OPTIMIZER_BYTES / job.device.bandwidth,
-        bubble=(split.pipeline - 1) / micro_batches,
+        bubble=(split.pipeline - 1) / micro_batches / job.engine.interleave,
     )

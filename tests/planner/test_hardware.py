@@ -1,0 +1,154 @@
+"""The catalogue, users' own devices and this machine."""
+
+import csv
+
+import pytest
+from support.planner import REFERENCE, needs_reference
+
+from matloom.planner import local, plan, rank_hardware
+from matloom.planner.hardware import catalogue, find_device
+
+OWN = """
+[my-card]
+memory_gb = 48
+bandwidth_gb_s = 1000
+tflops = { bf16 = 200 }
+
+[h100-sxm]
+usd_per_hour = 1.5
+price_date = 2026-01-02
+
+["RTX 4090 48GB"]
+base = "rtx-4090"
+memory_gb = 48
+"""
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("H100 SXM", "h100-sxm"),
+        ("NVIDIA H100 SXM5 80GB", "h100-sxm"),
+        ("h100pcie", "h100-pcie"),
+        ("RTX-4090", "rtx-4090"),
+        ("GeForce RTX 3080", "rtx-3080"),
+        ("4090", "rtx-4090"),
+        ("A100 40GB", "a100-sxm-40gb"),
+        ("a10", "a10"),
+        ("Apple M2 Ultra", "m2-ultra"),
+        ("m4", "m4"),
+        ("H200 SXM", "h200"),
+        ("groq", "groq-lpu-v1"),
+        ("TPU v5e", "tpu-v5e"),
+    ],
+)
+def test_names_are_forgiving(typed, meant):
+    assert find_device(typed)[0].name == meant
+
+
+def test_an_ambiguous_name_says_which_was_taken_and_an_exact_one_says_nothing():
+    assert "taken as h100-sxm; it could also be h100-pcie" in find_device("h100")[1][0]
+    assert find_device("h100-sxm")[1] == []
+
+
+@pytest.mark.parametrize(
+    ("typed", "near"), [("rtx-4091", "rtx-4090"), ("h200 pcie", "h100-pcie"), ("nvidia", "")]
+)
+def test_an_unknown_name_gets_the_nearest(typed, near):
+    with pytest.raises(ValueError, match=f"unknown hardware.*{near}"):
+        find_device(typed)
+
+
+def test_every_entry_has_a_source_and_every_price_a_date():
+    for device in catalogue().values():
+        assert device.source
+        assert (device.usd_per_hour is None) == (not device.price_date)
+
+
+@needs_reference
+def test_the_catalogue_agrees_with_the_reference_table():
+    with (REFERENCE / "hardware.csv").open() as file:
+        for row in csv.DictReader(file):
+            device, notes = find_device(row["name"])
+            assert (device.name, notes) == (row["name"], [])
+            assert device.bandwidth_gb_s == float(row["bandwidth_gb_s"])
+            assert device.memory_gb == float(row["memory_gb"] or device.memory_gb)
+            assert not row["bf16_tflops"] or device.tflops["bfloat16"] == float(row["bf16_tflops"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_users_file_adds_devices_and_changes_prices(tmp_path, encoding):
+    path = tmp_path / "mine.toml"
+    path.write_bytes(OWN.replace("\n", "\r\n").encode(encoding))
+    plans = {each.hardware: each for each in rank_hardware("llama-3-8b", catalogue=path)}
+    assert plans["my-card"].basis == "bound"
+    assert plans["h100-sxm"].usd_per_hour == 1.5
+    assert "your file, 2026-01-02" in plans["h100-sxm"].notes[-1]
+    assert plans["RTX 4090 48GB"].capacity == pytest.approx(2 * plans["rtx-4090"].capacity)
+    assert plans["RTX 4090 48GB"].decode_tokens_per_s == plans["rtx-4090"].decode_tokens_per_s
+    assert catalogue()["h100-sxm"].usd_per_hour != 1.5
+
+
+def test_a_file_of_one_device_is_hardware_by_itself(tmp_path):
+    path = tmp_path / "mine.toml"
+    path.write_text(OWN.split("\n\n")[0])
+    assert plan("7B", str(path)).hardware == "my-card"
+    path.write_text(OWN)
+    with pytest.raises(ValueError, match="several devices"):
+        plan("7B", path)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("[x]\nmemory_gb = 8", "bandwidth_gb_s, tflops must be given"),
+        ("[h100]\nusd_per_hour = 1", "full name .h100-sxm"),
+        ("[t4]\nmemroy_gb = 8", "nearest: memory_gb"),
+        ("[t4]\nmemory_gb = -8", "memory_gb must be a number"),
+        ("[t4]\nmemory_gb = nan", "memory_gb must be a number"),
+        ("[t4]\ntflops = 65", "tflops must be a table"),
+        ("[t4]\n[T4]", "twice"),
+        ("memory_gb = 8", "each device is a table"),
+        ("[t4", "not valid TOML"),
+        ("a." * 60 + "b = 1", "50 levels"),
+        ("a = " + "[\n" * 5000, "50 levels"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, cause):
+    (tmp_path / "mine.toml").write_text(content)
+    with pytest.raises(ValueError, match=cause):
+        catalogue(tmp_path / "mine.toml")
+
+
+@pytest.fixture
+def limits_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(local, "limits_path", lambda: tmp_path / "limits.json")
+    return tmp_path / "limits.json"
+
+
+def limits(bandwidth):
+    return local.Limits("a processor", 2, {"float32": 1e11, "float64": 5e10, "int8": 2e11}, bandwidth)
+
+
+def test_local_is_this_machine_as_it_was_measured(limits_file):
+    local.save_limits(limits(2e10))
+    fast = plan("smollm2-135m", "local", precision="float32", prompt=1, generate=1)
+    assert (fast.engine, fast.count, fast.fits) == ("matloom", 1, True)
+    assert fast.speeds["decode"].bound == pytest.approx(2e10 / (4 * fast.parameters), rel=0.01)
+    local.save_limits(limits(1e10))
+    assert plan("smollm2-135m", "local", precision="float32").decode_tokens_per_s < fast.decode_tokens_per_s
+    too_large = plan("1000T", "local")
+    assert (too_large.fits, too_large.count) == (False, 1)
+
+
+def test_local_is_measured_first_if_its_record_is_damaged(limits_file, monkeypatch):
+    commands = []
+    limits_file.write_text('{"version": 1, "cpu"')
+    monkeypatch.setattr(
+        local.subprocess,
+        "run",
+        lambda command, **_: commands.append(command) or local.save_limits(limits(1e10)),
+    )
+    assert find_device("Local")[0].bandwidth == find_device("local")[0].bandwidth == 1e10
+    assert [command[-2:] for command in commands] == [["bench", "limits"]]
