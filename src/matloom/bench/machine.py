@@ -42,7 +42,7 @@ def describe() -> Machine:
         system=f"{platform.system()} {platform.machine()}",
         caches={level.upper(): size for level, size in host.caches()._asdict().items()},
         versions=_versions(),
-        gpus=[gpu.name for gpu in devices.list_devices()],
+        gpus=[str(gpu) for gpu in devices.list_devices()],
     )
 
 

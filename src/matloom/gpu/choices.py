@@ -83,7 +83,10 @@ class _Trial:
     def _tensors(self) -> Tensors:
         if self._operation.tensors[0].is_cuda and torch.cuda.is_current_stream_capturing():
             raise _NotNowError("a CUDA graph is being captured, and no warm-up call came before it")
-        return trials.stand_ins(self._operation.tensors, positive=math.prod(self._plan.shape) < _FEW_RESULTS)
+        tensors = self._operation.tensors
+        # Sums of about 1 keep an activation on its slope, where it does not magnify their errors.
+        scale = max(tensors[0].shape[-1], 1) ** -0.5 if self._operation.name == "linear" else 1.0
+        return trials.stand_ins(tensors, scale, positive=math.prod(self._plan.shape) < _FEW_RESULTS)
 
     def _ours(self) -> torch.Tensor:
         return self._operation.by_plan(self._plan, self._tensors)

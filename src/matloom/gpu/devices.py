@@ -27,6 +27,10 @@ class Device:
     memory_bytes: int = 0
     cache_bytes: int = 0
 
+    def __str__(self) -> str:
+        memory = f"{self.memory_bytes / 2**30:.0f} GiB"
+        return f"{self.name} ({self.architecture.name}, {self.processors} processors, {memory})"
+
 
 # With so few processors, products that the interpreter can afford reach every kind of tile.
 _INTERPRETER = Device("cpu", "Triton's interpreter", SM_90, processors=4)

@@ -57,6 +57,8 @@ def _run(operation: Operation) -> torch.Tensor:
 
 def matmul(a: torch.Tensor, b: torch.Tensor, *, dtype: torch.dtype | None = None) -> torch.Tensor:
     """`torch.matmul`, with float8 (giving float32) and int8 besides. `dtype` casts the inputs."""
+    if dtype is None and a.dtype == torch.float64:
+        return torch.matmul(a, b).contiguous()  # common enough to be spared a failed plan on every call
     try:
         return _run(operations.Matmul(a, b, dtype))
     except ValueError as error:

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from matloom.formats import GROUP_SIZE, PANEL_ROWS, Weights, int4
 from matloom.formats.layout import take_panels
-from matloom.gpu.rules import attention_shape, with_heads
+from matloom.gpu.rules import attention_shape, tf32_allowed, with_heads
 
 _ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
     None: lambda sums: sums,
@@ -72,12 +72,14 @@ def packed_linear(
     if not columns or not depth:
         return linear(x, x.new_zeros(w.shape), bias, activation, dtype)
     parts, panels = w._tensors(), math.ceil(_BLOCK_WEIGHTS / PANEL_ROWS / depth)
+    # TF32 is allowed for dense products only, and float64 is the way round it that touches no setting.
+    wide = torch.float64 if tf32_allowed() else torch.float32
     pieces = []
     for start in range(0, columns, panels * PANEL_ROWS):
         first = start // PANEL_ROWS
         values = unpack(w.format, take_panels(parts, first, first + panels))[: columns - start, :depth]
         shift = None if bias is None else bias[start : start + len(values)]
-        pieces.append(linear(x, values, shift, activation, dtype))
+        pieces.append(linear(x, values.to(wide), shift, activation, dtype))
     return torch.cat(pieces, dim=-1)
 
 

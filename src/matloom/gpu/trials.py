@@ -15,30 +15,23 @@ _ROUND_SECONDS = 2e-3
 _MOST_CALLS = 50
 
 
-def stand_ins(tensors: Sequence[torch.Tensor | None], *, positive: bool) -> tuple[torch.Tensor | None, ...]:
+def stand_ins(tensors: Sequence[Any], first_scale: float, *, positive: bool) -> tuple[Any, ...]:
     """Random tensors of the same layouts. The caller's own may be zeros or NaN, which would prove nothing."""
-    generator = torch.Generator(next(tensor for tensor in tensors if tensor is not None).device).manual_seed(
-        0
-    )
+    generator = torch.Generator(tensors[0].device).manual_seed(0)
 
-    def stand_in(tensor: torch.Tensor) -> torch.Tensor:
+    def stand_in(tensor: torch.Tensor, scale: float) -> torch.Tensor:
         offset = tensor.data_ptr() % 16 // tensor.element_size()
         reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
         memory = tensor.new_empty(offset + reach + 1 if tensor.numel() else offset)
+        largest = {torch.int8: 127.0, **dict.fromkeys(FLOAT8S, 1.0)}.get(tensor.dtype, scale)
         for chunk in memory.split(_CHUNK):
-            values = torch.empty_like(chunk, dtype=torch.float32).uniform_(
-                0 if positive else -1, 1, generator=generator
-            )
-            chunk.copy_(
-                values > -0.5
-                if tensor.dtype == torch.bool
-                else values * 127
-                if tensor.dtype == torch.int8
-                else values
-            )
+            values = torch.empty_like(chunk, dtype=torch.float32)
+            values.uniform_(0 if positive else -largest, largest, generator=generator)
+            chunk.copy_(values > -0.5 if tensor.dtype == torch.bool else values)
         return memory.as_strided(tensor.shape, tensor.stride(), offset)
 
-    return tuple(None if tensor is None else stand_in(tensor) for tensor in tensors)
+    others = (None if tensor is None else stand_in(tensor, 1.0) for tensor in tensors[1:])
+    return stand_in(tensors[0], first_scale), *others
 
 
 def tolerance(result: torch.dtype, tensors: Sequence[torch.Tensor | None]) -> float:

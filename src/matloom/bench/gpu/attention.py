@@ -25,7 +25,7 @@ def cases(options: Options) -> Iterator[Case]:
             shapes = (_BATCH, _HEADS, queries, width), (_BATCH, key_heads, keys, width)
             yield device.gpu_case(
                 group=f"Causal attention, batch {_BATCH}, on {current_device().name}",
-                label=f"attention {dtype} queries={queries} keys={keys} heads={_HEADS}/{key_heads} width={width}",
+                label=f"attention {dtype} {queries}x{keys} heads={_HEADS}/{key_heads} width={width}",
                 dtype=dtype,
                 headline=dtype == "bfloat16" and keys >= 4096,
                 prepare=functools.partial(contest, dtype, *shapes),

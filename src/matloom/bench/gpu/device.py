@@ -65,7 +65,7 @@ def against(expected: torch.Tensor, tolerance: float) -> Check:
 
 
 def against_product(a: torch.Tensor, b: torch.Tensor, tolerance: float) -> Check:
-    """Freivalds's check of `a @ b`: random mixtures of its rows, in float64, in which every element counts."""
+    """Freivalds's check of `a @ b`: random mixtures of its rows, in float64. Every element counts."""
     mixer = random_tensor((8, a.shape[-2]), "float64", seed=0).sign()
     mixed = mixer @ a.double()
     check = against(torch.cat([mixed @ block.double() for block in b.split(4096, dim=-1)], dim=-1), tolerance)
