@@ -23,6 +23,7 @@ FLOAT32_PEERS = (f"{NUMPY} float32", f"{PYTORCH} float32")
 _TRIAL_ROWS = 32
 _PLAIN_LOOP_FLOPS_PER_S = 6e9  # for each thread; a tuned kernel is well above it, even on the trial
 _WORTH_A_TRIAL_FLOPS = 1e8
+_AFFORDABLE_SECONDS = 0.3
 
 
 @dataclass(frozen=True)
@@ -135,7 +136,8 @@ def _rows_worth_timing(library: _Library, a: np.ndarray, b: np.ndarray) -> int |
         except RuntimeError:
             return None  # the harness meets the error again, and notes it
         rate = row_flops * _TRIAL_ROWS * right.shape[-1] / b.shape[-1] / seconds
-        if rate > _PLAIN_LOOP_FLOPS_PER_S * matloom.get_threads():
+        tuned = rate > _PLAIN_LOOP_FLOPS_PER_S * matloom.get_threads()
+        if tuned or row_flops * a.shape[-2] / rate < _AFFORDABLE_SECONDS:
             return None
     rows = max(math.ceil(_WORTH_A_TRIAL_FLOPS / 4 / row_flops), 1 if library.name == NUMPY else 8)
     return rows if rows < a.shape[-2] else None

@@ -79,6 +79,8 @@ def _convert(value: Any, kind: Any, where: str, *, positive: bool = False) -> An
         return {k: _convert(v, parts[1], f"{where}.{k[:40]}", positive=positive) for k, v in value.items()}
     if dataclasses.is_dataclass(kind):
         return _convert_record(value, kind, where)
+    if kind is int and type(value) is float and value.is_integer():
+        value = int(value)
     _require(type(value) is kind or (kind is float and type(value) is int), where, _KIND_NAMES[kind])
     if kind in (int, float):
         in_range = _SMALLEST <= value <= _LARGEST or (value == 0 and not positive)

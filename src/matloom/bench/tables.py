@@ -53,6 +53,11 @@ def error_text(error: float | None) -> str:
     return f"{error:.2%}" if error >= 1e-3 else f"{error:.1e}"
 
 
+def _plus_minus(spread: float) -> str:
+    """Nothing for a figure from a single round."""
+    return f" ±{spread:.0%}" if spread else ""
+
+
 def _share(row: Row) -> str:
     if row.share is None:
         return ""
@@ -61,7 +66,7 @@ def _share(row: Row) -> str:
 
 LABEL: Column = ("case", lambda row: row.label)
 THREADS: Column = ("threads", lambda row: str(row.threads))
-TIME: Column = ("time", lambda row: f"{duration(row.seconds)} ±{row.spread:.0%}")
+TIME: Column = ("time", lambda row: duration(row.seconds) + _plus_minus(row.spread))
 GFLOPS: Column = ("GFLOP/s", lambda row: figure(row.flops_per_s / 1e9))
 BANDWIDTH: Column = ("GB/s", lambda row: figure(row.bytes_per_s / 1e9))
 SHARE: Column = ("of limit", _share)
@@ -76,7 +81,7 @@ def peer_columns(rows: Sequence[Row]) -> list[Column]:
             peer = next((peer for peer in row.peers if peer.name == name), None)
             if peer is None:
                 return ""
-            return f"~{times(peer.ratio)}" if peer.estimated else f"{times(peer.ratio)} ±{peer.spread:.0%}"
+            return f"~{times(peer.ratio)}" if peer.estimated else times(peer.ratio) + _plus_minus(peer.spread)
 
         return f"vs {name}", cell
 

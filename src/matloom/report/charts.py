@@ -265,7 +265,10 @@ def _dress_series(root: Any, series: Sequence[Series], width: float) -> None:
         free = functools.partial(_is_free, taken=taken, width=width)
         if box := next(filter(free, _boxes_around(x, y, len(label) * _CHARACTER_WIDTH)), None):
             taken.append(box)
-            _add(group, "text", label, x=f"{(box[0] + box[2]) / 2:.1f}", y=f"{box[3] - 2:.1f}", class_="name")
+            # Text is anchored at the end nearest its point, since its true length is not known.
+            left, _, right, bottom = box
+            anchor, start = ("start", left) if left > x else ("end", right) if right < x else ("middle", x)
+            _add(group, "text", label, x=f"{start:.1f}", y=f"{bottom - 2:.1f}", class_=f"name {anchor}")
 
 
 def _boxes_around(x: float, y: float, length: float) -> Iterable[Box]:

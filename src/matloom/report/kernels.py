@@ -16,6 +16,7 @@ from matloom.report.section import MOST_ROWS, Findings, charted_rows, strength, 
 _MOST_BARS = 24
 _COMPARED_DEVICES = ("H100 SXM", "RTX 4090")
 _INTENSITIES = (0.2, 2000.0)  # the roofline's span, in operations per byte
+_SHORTEST_KERNEL = 20e-6  # a shorter call measures the interpreter
 _WORKERS: text.Column = ("on", workers)
 
 
@@ -118,6 +119,7 @@ def roofline(results: Results) -> Findings | None:
         for row in results.rows
         if row.suite in ("matmul", "linear", "ladder")
         and row.bound
+        and row.seconds > _SHORTEST_KERNEL
         and row.flops
         and row.bytes
         and row.device in widest
