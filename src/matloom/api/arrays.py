@@ -1,13 +1,16 @@
 """What the public functions share in handling NumPy arrays."""
 
+import math
+from collections.abc import Sequence
 from types import ModuleType
 
 import numpy as np
 
-from matloom.cpu.kernels.convert import element_of
+from matloom.cpu.kernels.convert import Element, element_of
 from matloom.cpu.product import Layout
 
 _OVERLAP_EFFORT = 1000
+_LARGEST_RESULT = 1 << 50  # Bytes. No machine has them, and plans for far more would overflow.
 
 
 def torch_side() -> ModuleType:
@@ -22,6 +25,19 @@ def layout_of(array: np.ndarray) -> Layout:
     if element is None:
         raise TypeError(f"matloom has no kernel for dtype {array.dtype}")
     return Layout(array.shape, array.strides, element)
+
+
+def new_layout(shape: Sequence[int], dtype: np.dtype) -> Layout:
+    """The layout of a result that is yet to be allocated."""
+    if math.prod(shape) * dtype.itemsize > _LARGEST_RESULT:
+        raise MemoryError(f"unable to allocate a result of shape {tuple(shape)} and dtype {dtype}")
+    return Layout.dense(shape, layout_of(np.empty(0, dtype)).element)
+
+
+def float_result(dtype: np.dtype) -> tuple[np.dtype, Element]:
+    """What a layer gives for input of this float dtype: the same, but float32 for float8, which no kernel writes."""
+    result = dtype.newbyteorder("=") if dtype.itemsize > 1 else np.dtype(np.float32)
+    return result, Element(result.name)
 
 
 def check_floats(operation: str, **dtypes: np.dtype | None) -> None:

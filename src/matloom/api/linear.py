@@ -7,7 +7,15 @@ import numpy as np
 from numpy import ndarray
 
 from matloom import shapes
-from matloom.api.arrays import check_floats, check_out, layout_of, overlaps, overlaps_itself, torch_side
+from matloom.api.arrays import (
+    check_floats,
+    check_out,
+    layout_of,
+    new_layout,
+    overlaps,
+    overlaps_itself,
+    torch_side,
+)
 from matloom.cpu import linear as packed
 from matloom.cpu import matmul as strided
 from matloom.cpu import threads
@@ -115,7 +123,7 @@ def _prepare(
         raise ValueError(f"linear: x is a NumPy array, but the weights are on {w.device}")
     if dtype.itemsize == 1 or (out is not None and overlaps_itself(out)):
         return shape, dtype, None
-    result = Layout.dense(shape, layout_of(np.empty(0, dtype)).element) if out is None else layout_of(out)
+    result = new_layout(shape, dtype) if out is None else layout_of(out)
     offsets = None if bias is None else layout_of(bias)
     if isinstance(w, Weights):
         product = packed.product_of(layout_of(x), result, offsets, activation)

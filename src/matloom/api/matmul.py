@@ -7,7 +7,7 @@ import numpy as np
 from numpy import empty, ndarray
 
 from matloom import shapes
-from matloom.api.arrays import check_out, layout_of, overlaps, overlaps_itself, torch_side
+from matloom.api.arrays import check_out, layout_of, new_layout, overlaps, overlaps_itself, torch_side
 from matloom.cpu import threads
 from matloom.cpu.kernels.convert import can_cast, element_of
 from matloom.cpu.matmul import prepare
@@ -206,12 +206,8 @@ def _prepare(
     if out is not None:
         return _Call(shape, loop, prepare(array_product(a, b, layout_of(out), loop), threads.workers()))
     # `shown` lists the product's dimensions in the order in which the caller sees them.
-    shown = list(range(len(shape)))
-    if out_axes is not None:
-        shown = _moved(len(shape), out_axes)
-        if order is not None and order.upper() != "K":
-            slowest_first = [shown[axis] for axis in slowest_first]
-    stored = Layout.dense([shape[axis] for axis in slowest_first], layout_of(empty(0, loop)).element)
+    shown = _moved(len(shape), out_axes or ())
+    stored = new_layout([shape[axis] for axis in slowest_first], loop)
     strides = tuple(stored.strides[slowest_first.index(axis)] for axis in range(len(shape)))
     multiply = prepare(array_product(a, b, Layout(shape, strides, stored.element), loop), threads.workers())
     axes = tuple(slowest_first.index(axis) for axis in shown)

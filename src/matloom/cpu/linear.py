@@ -15,7 +15,7 @@ from matloom.cpu.kernels.groups import GroupTiling, emit_rounder, method_for
 from matloom.cpu.kernels.packing import Strides
 from matloom.cpu.kernels.readers import Words
 from matloom.cpu.kernels.tiles import Tiling, Walk, emit_tiles
-from matloom.cpu.kernels.weights import FLOAT8_FACTOR, READERS, Groups, PanelStrides, emit_widener, step_bytes
+from matloom.cpu.kernels.weights import FLOAT8_FACTOR, READERS, Groups, PanelStrides, emit_widener
 from matloom.cpu.matmul import LONG_CYCLES
 from matloom.cpu.product import Layout, Matrix, Product, merge_axes
 from matloom.cpu.schedule import Cycles, Kernel, Path, Schedule, ceil_divide, even_block, odd_lines
@@ -33,7 +33,7 @@ _COLUMN_BLOCK = 256
 def _panel_strides(format: str, depth: int) -> PanelStrides:
     reader = READERS[format]
     steps = ceil_divide(depth, reader.words)
-    return PanelStrides(steps * step_bytes(reader), steps * PANEL_ROWS * 2)
+    return PanelStrides(steps * reader.step_bytes, steps * PANEL_ROWS * 2)
 
 
 def _streamed(
@@ -43,7 +43,7 @@ def _streamed(
     lanes, strides, size = (
         target.lanes(FLOAT32.storage),
         _panel_strides(format, product.depth),
-        step_bytes(READERS[format]),
+        tiling.reader.step_bytes,
     )
     span = max(tiling.vectors * lanes, PANEL_ROWS)
     room = (
@@ -74,8 +74,8 @@ def _rounded(target: Target, product: Product, format: str, reader: Groups) -> P
     method, left = method_for(target, reader), product.left
     shape = (6, 2) if target.registers == 32 else (4, 2)
     if product.rows == 1:
-        shape = (1, T.get("gv", 4))
-    tiling = GroupTiling(arithmetics.PLAIN[FLOAT32], reader, *shape, True, method)
+        shape = (1, T.get("gv", max(2, PANEL_ROWS // target.lanes(FLOAT32.storage))))
+    tiling = GroupTiling(arithmetics.PLAIN[FLOAT32], reader, *shape, "panels", method)
     path = _streamed(target, product, format, tiling, _GROUP_CHUNK, 0.5)
     spec = (left.element, left.column == left.element.size, method)
     return path._replace(
@@ -89,13 +89,18 @@ def _exact(target: Target, product: Product, format: str) -> Path:
     reader, arithmetic = READERS[format], arithmetics.plain(product.loop)
     shape = paths.tile_shape(target, product.rows)
     if format == "bfloat16" and product.left.element == BFLOAT16 and target.has("bfloat_dot"):
-        tiling = Tiling(arithmetics.BFLOAT_PAIRS, Words(arithmetics.BFLOAT_PAIRS.word), *shape, streams=True)
+        tiling = Tiling(
+            arithmetics.BFLOAT_PAIRS, Words(arithmetics.BFLOAT_PAIRS.word), *shape, streams="panels"
+        )
         return paths.with_left(_streamed(target, product, format, tiling, 2 * _CHUNK, 0.5), target, product)
     # Widening in registers is repeated for every strip of rows.
     most_rows = 2 if isinstance(reader, Groups) else 12 if format == "float8_e4m3fn" else T["widen"]
     if product.loop == FLOAT32 and (product.rows <= most_rows or format == "float32"):
         tiling = Tiling(
-            arithmetic, reader, *((product.rows, 4) if isinstance(reader, Groups) else shape), streams=True
+            arithmetic,
+            reader,
+            *((product.rows, 4) if isinstance(reader, Groups) else shape),
+            streams="panels",
         )
         path = _streamed(target, product, format, tiling, _CHUNK, 1)
     else:

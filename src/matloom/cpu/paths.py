@@ -40,7 +40,7 @@ T = {
     "direct": 0,
     "dot_ahead": 512,
     "w_ahead": 1024,
-    "widen": 10**9,
+    "widen": 36,
     "w_l2": 3,
 }
 
@@ -140,7 +140,7 @@ def packed_path(
     shape = tile_shape(target, product.rows)
     width = shape[1] * lanes
     columns = min(host.caches().l2, 1 << 20) // T["nc"] // (words * arithmetic.word.size)
-    tiling = Tiling(arithmetic, Words(arithmetic.word), *shape, streams=False)
+    tiling = Tiling(arithmetic, Words(arithmetic.word), *shape)
     walk = Walk(0, 0, odd_lines(round_up(words, 2 * OVERRUN) * LINE), LINE, 0, span=1 << 40, chunk=depth)
     cycles = tile_cycles(
         product.rows, ceil_divide(product.depth, arithmetic.run), ceil_divide(product.columns, lanes), shape
@@ -213,7 +213,9 @@ def _unpacked(target: Target, product: Product) -> Path | None:
     else:
         return None
     fetch = fetch_cycles(total_bytes)
-    multiply = Kernel(emit_tiles, (Tiling(arithmetic, reader, *shape, streams=name == "skinny"),), walk)
+    multiply = Kernel(
+        emit_tiles, (Tiling(arithmetic, reader, *shape, streams="rows" if name == "skinny" else None),), walk
+    )
     return Path(
         name,
         arithmetic,
@@ -270,7 +272,7 @@ def _dots(target: Target, product: Product, arithmetic: Arithmetic) -> Path:
     )
 
 
-def _candidates(target: Target, product: Product) -> Iterator[Path | None]:
+def _ways(target: Target, product: Product) -> Iterator[Path | None]:
     right = product.right
     arithmetic = arithmetics.densest(target, product.left.element, right.element, product.loop)
     yield _blocked(target, product, arithmetic)
@@ -292,14 +294,17 @@ def with_output(path: Path, target: Target, product: Product) -> Path:
     return path._replace(cycles=path.cycles._replace(multiply=path.cycles.multiply + cycles))
 
 
-def choose(target: Target, product: Product) -> tuple[Product, Path]:
-    """The cheapest path, for the product or for its transpose."""
-    options = [
-        (each, with_output(with_left(path, target, each), target, each))
-        for each in (product, product.transposed)
-        for path in _candidates(target, each)
+def candidates(target: Target, product: Product) -> list[Path]:
+    return [
+        with_output(with_left(path, target, product), target, product)
+        for path in _ways(target, product)
         if path
     ]
+
+
+def choose(target: Target, product: Product) -> tuple[Product, Path]:
+    """The cheapest path, for the product or for its transpose."""
+    options = [(each, path) for each in (product, product.transposed) for path in candidates(target, each)]
     if "force" in T:
         return options[T["force"] % len(options)]
     return min(options, key=lambda option: sum(option[1].cycles))

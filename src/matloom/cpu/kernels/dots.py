@@ -30,7 +30,7 @@ def _tile(
     right: list[Pointer],
     depth: Value,
     ahead: Value,
-    pace: Value,
+    walk: Walk,
 ) -> list[Value]:
     """For each row, a vector of its sums with the columns."""
     arithmetic = spec.arithmetic
@@ -57,14 +57,14 @@ def _tile(
 
     stride = max(ways * run, min(LINE // spec.chain[0].size, 4 * run))
     whole, wanted = depth & -stride, code.variable(I64, ahead)
-    position, onward = code.variable(I64, 0), pace * stride >> 6
+    position, onward = code.variable(I64, 0), walk.pace * stride >> 6
     left, right = [*map(code.opaque, left)], [*map(code.opaque, right)]
     with code.repeat() as stop_if:
         k = position.value
         stop_if(k >= whole)
-        for column in right:
+        for j, column in enumerate(right):
             for line in range(0, stride * spec.chain[0].size, LINE):
-                column.offset(wanted.value + line).prefetch()
+                column.offset(j * walk.sweep).offset(wanted.value + line).prefetch()
         wanted.value = code.opaque(wanted.value + onward)
         for index in range(stride // run):
             advance(index % ways, k + index * run, None)
@@ -78,7 +78,7 @@ def _tile(
 
 
 def emit_dots(code: Builder, target: Target, spec: Dots) -> None:
-    """`Walk.pace` is bytes per 64 of depth."""
+    """`Walk.pace` is bytes per 64 of depth, and `turn` bytes to look ahead beyond the next columns."""
     arithmetic = spec.arithmetic
     with code.function(ENTRY, MULTIPLIER) as (
         settings,
@@ -108,13 +108,15 @@ def emit_dots(code: Builder, target: Target, spec: Dots) -> None:
                 # The last chunk looks ahead to the next columns' first.
                 is_last = offset + walk.chunk >= depth
                 ahead = code.select(
-                    is_last, walk.panel_stride * spec.columns - offset * spec.chain[0].size, walk.ahead
+                    is_last,
+                    walk.panel_stride * spec.columns + walk.turn - offset * spec.chain[0].size,
+                    walk.ahead,
                 )
                 for number, row, height in row_tiles(code, rows, spec.rows):
                     own = [left.offset((row + i) * walk.left_stride) + offset for i in range(height)]
                     lead = ahead + number * (walk.pace * length >> 6)
                     totals = _tile(
-                        code, target, spec, own, [top + offset for top in tops], length, lead, walk.pace
+                        code, target, spec, own, [top + offset for top in tops], length, lead, walk
                     )
                     corner, joins = sums.offset(row * walk.sums_stride) + first, adds | offset != 0
                     deposit(

@@ -88,7 +88,7 @@ def emit_rounder(code: Builder, target: Target, element: Element, adjacent: bool
 @dataclass(frozen=True)
 class GroupTiling(Tiling):
     reader: Groups
-    method: Method
+    method: Method = "pair_dot"
 
     @property
     def left_step_bytes(self) -> int:
@@ -117,7 +117,7 @@ class GroupTiling(Tiling):
         for quads in zip(*(self.reader.quads(cursor) for cursor in right), strict=True):
             for words in zip(*map(self._words, quads), strict=True):
                 for row, pointer in zip(dots, left, strict=True):
-                    inputs = pointer.pointer(I32)[index].splat(lanes)
+                    inputs = target.broadcast(code, pointer.pointer(I32)[index], lanes)
                     for j, weights in enumerate(words):
                         if narrow:
                             row[j] += target.byte_pairs(code, weights, inputs)
@@ -138,6 +138,12 @@ class GroupTiling(Tiling):
         left: list[Pointer],
         right: list[Cursor],
     ) -> None:
+        lanes = target.lanes(F32)
+        right = [
+            Cursor(at.codes + lane, at.scales + lane, lanes)
+            for at in right
+            for lane in range(0, at.lanes, lanes)
+        ]
         dots = self._dots(code, target, left, right)
         for j, cursor in enumerate(right):
             scale, zero = self.reader.scale_and_zero(cursor)

@@ -15,7 +15,7 @@ from matloom.jit import I16, Builder, Operand, Pointer, Type, Value
 
 
 class Cursor(NamedTuple):
-    """One step of one vector of columns. With a `count`, only that many columns exist."""
+    """One step of `lanes` columns of a panel. With a `count`, only that many columns exist."""
 
     codes: Pointer
     scales: Pointer
@@ -35,6 +35,10 @@ class Reader:
     @property
     def width(self) -> int:
         return 16
+
+    @property
+    def step_bytes(self) -> int:
+        return self.lines * self.width * self.storage.size
 
     def read(self, code: Builder, target: Target, at: Cursor) -> Iterator[Value]:
         """A vector for each word of the step."""

@@ -9,14 +9,14 @@ docs/architecture.md has the whole contract.
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from matloom.cpu.kernels import ENTRY
 from matloom.cpu.kernels.access import LINE, load, store
 from matloom.cpu.kernels.arithmetic import SIGN_BITS, Arithmetic
 from matloom.cpu.kernels.readers import Cursor, Reader
 from matloom.cpu.targets import Target
-from matloom.jit import I64, PTR, Builder, Pointer, Value, Variable, vectors
+from matloom.jit import I64, PTR, Builder, Operand, Pointer, Value, Variable, vectors
 
 MULTIPLIER = (PTR, PTR, PTR, PTR, PTR, I64, I64, I64, I64, I64, I64)
 
@@ -40,6 +40,7 @@ class Walk(NamedTuple):
     lead: Any = 0
     pace: Any = 0
     turn: Any = 0  # If set, bytes to the next span, whose start is what the last chunk asks for.
+    sweep: Any = 0  # A tile asks this many bytes further for each column before it.
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,8 @@ class Tiling:
     reader: Reader
     rows: int
     vectors: int
-    streams: bool  # The right operand comes from memory, not from a cache.
+    # If the right operand comes from memory and not from a cache, which of its parts are contiguous.
+    streams: Literal["rows", "panels"] | None = None
 
     @property
     def step_depth(self) -> int:
@@ -68,13 +70,22 @@ class Tiling:
         left: list[Pointer],
         right: list[Cursor],
     ) -> None:
-        columns = zip(*(self.reader.read(code, target, cursor) for cursor in right), strict=True)
-        for word, numbers in enumerate(columns):
-            for row, pointer in zip(sums, left, strict=True):
-                factor = pointer.pointer(self.arithmetic.word)[word].splat(right[0].lanes)
-                for total, vector in zip(row, numbers, strict=True):
-                    total.value = self.arithmetic.accumulate(code, target, total.value, factor, vector)
-                target.settle(code, *(total.value for total in row))
+        arithmetic, lanes = self.arithmetic, target.lanes(self.arithmetic.word)
+        panels = [self.reader.read(code, target, cursor) for cursor in right]
+        # Registers hold either all of the right operand's vectors or, in a low and wide tile, all of the left's.
+        batches = [[panel] for panel in panels] if self.rows <= 2 else [panels]
+        for word in range(self.reader.words):
+            factors, first = dict[int, Value](), 0
+            for batch in batches:
+                numbers = [vector for panel in batch for vector in vectors.split(next(panel), lanes)]
+                for i, (row, pointer) in enumerate(zip(sums, left, strict=True)):
+                    if i not in factors:
+                        factors[i] = target.broadcast(code, pointer.pointer(arithmetic.word)[word], lanes)
+                    totals = row[first : first + len(numbers)]
+                    for total, vector in zip(totals, numbers, strict=True):
+                        total.value = arithmetic.accumulate(code, target, total.value, factors[i], vector)
+                    target.settle(code, *(total.value for total in totals))
+                first += len(numbers)
 
 
 def row_tiles(code: Builder, rows: Value, most: int) -> Iterator[tuple[Value, Value, int]]:
@@ -190,49 +201,64 @@ class _Multiplier:
             [code.variable(self.sums.element.vector(lanes), start) for _ in range(width)] for start in starts
         ]
         # A whole tile starts at a panel's start, or is narrower than a panel.
-        per_panel, skipped = max(1, reader.width // lanes), (self.start + self.offset) // tiling.step_depth
-        strides = walk.panel_stride, walk.scales_stride
-        codes, scales = reader.locate(self.right, self.scales, strides, self.column + column)
+        taken = min(reader.width, width * lanes)
+        skipped = (self.start + self.offset) // tiling.step_depth
+        codes, scales = reader.locate(
+            self.right, self.scales, (walk.panel_stride, walk.scales_stride), self.column + column
+        )
         codes, scales = codes.offset(skipped * walk.step_stride), scales + skipped * reader.width
-        panels = [
-            (code.opaque(codes.offset(walk.panel_stride * p)), scales.offset(walk.scales_stride * p))
-            for p in range(-(-width // per_panel))
-        ]
+        panels = [codes.offset(walk.panel_stride * p) for p in range(width * lanes // taken)]
+        if tiling.streams == "rows":
+            panels = [(codes := code.opaque(codes)), *(codes + p * taken for p in range(1, len(panels)))]
+        else:
+            panels = [*map(code.opaque, panels)]
         # Byte offsets: into the rows, the panels and their scales, and of what to ask for.
         along, reached, scaled = (code.variable(I64, 0) for _ in range(3))
-        wanted = code.variable(I64, self.ahead + self.number * walk.lead)
+        wanted = code.variable(I64, self.ahead + self.number * walk.lead + column * walk.sweep)
+        panel_scales = [scales.offset(walk.scales_stride * p) for p in range(len(panels))]
+
+        def move(offset: Variable, by: Operand) -> Value:
+            before = offset.value
+            offset.value = code.opaque(before + by)
+            return before
+
+        def ask(step: int) -> None:
+            """Prefetch the lines that begin within a step."""
+            size = reader.step_bytes
+            if tiling.streams == "rows":
+                far = move(wanted, walk.pace)
+                for offset in range(0, len(panels) * size, LINE):
+                    panels[0].offset(far + offset).prefetch()
+            for panel, own_scales in (
+                zip(panels, panel_scales, strict=True) if tiling.streams == "panels" else ()
+            ):
+                for offset in range(step * size + -step * size % LINE, (step + 1) * size, LINE):
+                    panel.offset(wanted.value + offset).prefetch()
+                if reader.lines > 1:
+                    own_scales.offset(scaled.value + _SCALES_AHEAD).prefetch()
 
         def advance(steps: int, end: Value) -> None:
             with code.repeat() as stop_if:
                 stop_if(along.value >= end * tiling.left_step_bytes)
-                rows = [row + along.value for row in left]
                 for step in range(steps):
-                    right = []
-                    for j in range(width):
-                        (codes, scales), lane = panels[j // per_panel], j % per_panel * lanes
-                        right.append(
-                            Cursor(
-                                codes.offset(reached.value) + lane,
-                                scales.offset(scaled.value) + lane,
-                                lanes,
-                                count,
-                            )
-                        )
-                    for codes, scales in panels if tiling.streams else ():
-                        for line in range(reader.lines):
-                            codes.offset(wanted.value + line * LINE).prefetch(_LEVEL)
-                        if reader.lines > 1:
-                            scales.offset(scaled.value + _SCALES_AHEAD).prefetch()
-                    for offset, stride in (
-                        (wanted, walk.pace),
-                        (reached, walk.step_stride),
-                        (scaled, 2 * reader.width),
-                    ):
-                        offset.value = code.opaque(offset.value + stride)
-                    tiling.step(
-                        code, self.target, sums, [row + step * tiling.left_step_bytes for row in rows], right
+                    ask(step)
+                    is_known = tiling.streams == "panels"
+                    at = (
+                        reached.value + step * reader.step_bytes
+                        if is_known
+                        else move(reached, walk.step_stride)
                     )
-                along.value = code.opaque(along.value + steps * tiling.left_step_bytes)
+                    right = [
+                        Cursor(panel.offset(at), own.offset(scaled.value), taken, count)
+                        for panel, own in zip(panels, panel_scales, strict=True)
+                    ]
+                    rows = [row + along.value + step * tiling.left_step_bytes for row in left]
+                    tiling.step(code, self.target, sums, rows, right)
+                    move(scaled, 2 * reader.width)
+                if tiling.streams == "panels":
+                    move(reached, steps * reader.step_bytes)
+                    move(wanted, steps * walk.pace)
+                move(along, steps * tiling.left_step_bytes)
 
         if count is None and tiling.rows > 2:
             self.prefetch(left, corner, column)
@@ -260,9 +286,6 @@ class _Multiplier:
             following = left[0] + (i + len(left)) * walk.left_stride + column * corner.element.size
             for offset in () if self.tiling.streams else range(0, size, LINE):
                 following.offset(offset).prefetch(2)
-
-
-_LEVEL = 1
 
 
 def emit_tiles(code: Builder, target: Target, tiling: Tiling) -> None:

@@ -107,10 +107,6 @@ READERS: dict[str, Reader] = {
 }
 
 
-def step_bytes(reader: Reader) -> int:
-    return reader.lines * PANEL_ROWS * reader.storage.size
-
-
 class PanelStrides(NamedTuple):
     """The widener's settings: bytes between panels."""
 
@@ -120,7 +116,7 @@ class PanelStrides(NamedTuple):
 
 def emit_widener(code: Builder, target: Target, reader: Reader, word: Type) -> None:
     """A packer of the right operand."""
-    lanes, size = target.lanes(word), step_bytes(reader)
+    lanes, size = target.lanes(word), reader.step_bytes
     with code.function(ENTRY, PACKER) as (
         settings,
         operands,

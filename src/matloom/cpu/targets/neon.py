@@ -10,16 +10,22 @@ def _signed_quad_dot(code: Builder, sums: Value, a: Value, b: Value) -> Value:
     return code.intrinsic("aarch64.neon.sdot.v4i32.v16i8", sums.type, sums, a.view(I8), b.view(I8))
 
 
+def _broadcast(code: Builder, number: Value, lanes: int) -> Value:
+    """Multiplies can take one lane of a register, which spares the vector unit the work of a load that duplicates."""
+    register = Value(code, number.type.vector(lanes), "poison").with_lane(0, number)
+    return code.inline_assembly("", "=w,0", register.type, register).shuffle([0] * lanes)
+
+
 NEON_BASE = Target(
     "neon_base",
     Machine("aarch64-unknown-linux-gnu", "generic", "+neon"),
     vector_bytes=16,
     registers=32,
-    primitives=HALF_CONVERSIONS,
+    primitives={**HALF_CONVERSIONS, "broadcast": _broadcast},
 )
 NEON_DOTPROD = replace(
     NEON_BASE,
     name="neon_dotprod",
     machine=NEON_BASE.machine._replace(features="+neon,+dotprod"),
-    primitives={**HALF_CONVERSIONS, "signed_quad_dot": _signed_quad_dot},
+    primitives={**NEON_BASE.primitives, "signed_quad_dot": _signed_quad_dot},
 )

@@ -26,6 +26,10 @@ def narrow_half(code: Builder, numbers: Value) -> Value:
     return (code.select(size > 0x7F800000, 0x7E00, finite) | bits >> 16 & 0x8000).to(U16)
 
 
+def broadcast(code: Builder, number: Value, lanes: int) -> Value:
+    return number.splat(lanes)
+
+
 def _sum_runs(products: Value, run: int) -> Value:
     lanes = products.type.lanes
     parts = [products.shuffle(range(first, lanes, run)) for first in range(run)]

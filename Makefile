@@ -1,0 +1,43 @@
+# Every target sets up what it needs in .venv. Only Python 3.11 or later and make have to be present.
+PYTHON ?= python3
+BIN := .venv/bin
+# Settings that would hold OpenBLAS back are dropped, so that the peers run at their best.
+FAIR := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
+
+.PHONY: bench picture test lint stress test-arm test-wheel test-oldest
+
+.venv/core: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/dev: .venv/core
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+bench: .venv/core
+	$(FAIR) $(BIN)/matloom bench $(ARGS)
+
+picture: .venv/dev
+	$(BIN)/python scripts/draw_picture.py
+
+test: .venv/dev
+	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist loadfile $(ARGS)
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+SECONDS ?= 600
+stress: .venv/dev
+	PYTHONPATH=tests $(BIN)/python -m support.stress --seconds $(SECONDS) $(ARGS)
+
+test-arm: .venv/core
+	scripts/test-arm $(BIN)/python
+
+test-wheel:
+	scripts/test-wheel $(PYTHON)
+
+test-oldest:
+	scripts/test-oldest $(PYTHON)

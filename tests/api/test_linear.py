@@ -1,0 +1,154 @@
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from matloom import linear, pack
+from matloom.formats import FORMATS
+from matloom.shapes import ACTIVATIONS
+from support.products import LAYOUTS, assert_product, laid_out, random_matrix
+from support.references import activation_reference
+from support.targets import SHAPES, using_target, using_threads
+
+MODES = [(format, "exact") for format in FORMATS] + [("int8", "int8"), ("int4", "int8")]
+seeded = settings(derandomize=True, deadline=None, database=None, max_examples=25)
+
+
+def normal(*shape, seed=0, dtype=np.float32):
+    return random_matrix(np.random.default_rng([seed, *shape]), shape, dtype)
+
+
+def rounded_to_int8(x):
+    padded = np.pad(x.astype(np.float32), ((0, 0), (0, -x.shape[1] % 32)))
+    groups = padded.reshape(len(x), -1, 32)
+    largest = np.abs(groups).max(axis=2, keepdims=True)
+    levels = np.rint(groups * (np.float32(127) / largest))
+    return (levels * (largest.astype(np.float64) / 127)).reshape(padded.shape)[:, : x.shape[1]]
+
+
+def assert_linear(result, x, weights, input_format):
+    assert_product(result, rounded_to_int8(x) if input_format == "int8" else x, weights.unpack().T)
+
+
+@pytest.mark.parametrize(("format", "input_format"), MODES)
+@seeded
+@given(
+    st.integers(1, 70), st.integers(1, 1300), st.integers(1, 300), st.integers(1, 5), st.sampled_from(LAYOUTS)
+)
+def test_a_row_is_right_and_has_the_same_bits_in_any_batch(
+    format, input_format, rows, depth, columns, threads, layout
+):
+    x, weights = normal(rows, depth), pack(normal(columns, depth), format)
+    with using_threads(threads):
+        together = linear(laid_out(x, layout), weights, input_format=input_format)
+    assert_linear(together, x, weights, input_format)
+    for part in (slice(-1, None), slice(2), slice(7)):
+        assert linear(x[part], weights, input_format=input_format).tobytes() == together[part].tobytes()
+
+
+@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize(
+    ("format", "input_format"), [("bfloat16", "exact"), ("int8", "int8"), ("int4", "int8")]
+)
+def test_every_target(name, format, input_format):
+    x, weights = normal(9, 1031, dtype=ml_dtypes.bfloat16), pack(normal(57, 1031), format)
+    with using_target(name):
+        together, alone = (linear(rows, weights, out_dtype=np.float32) for rows in (x, x[0]))
+    assert_linear(together, x, weights, input_format)
+    assert alone.tobytes() == together[0].tobytes()
+
+
+def test_a_large_batch_keeps_each_rows_bits():
+    x = normal(700, 1031)
+    for format in ("float32", "float16", "int4"):
+        weights = pack(normal(257, 1031), format)
+        together = linear(x, weights)
+        assert all(linear(x[row], weights).tobytes() == together[row].tobytes() for row in (0, 333, 699))
+
+
+@pytest.mark.parametrize("activation", [None, *ACTIVATIONS])
+def test_bias_and_activation(activation):
+    x, w, bias = normal(2, 5, 40), normal(19, 40) / 4, normal(19)
+    expected = activation_reference(activation, x.astype(np.float64) @ w.T + bias)
+    for weights in (w, pack(w)):
+        assert np.abs(linear(x, weights, bias, activation=activation) - expected).max() < 3e-6
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float16, ml_dtypes.bfloat16])
+def test_the_result_has_xs_dtype_and_one_rounding(dtype):
+    x, w = normal(3, 4, 70, dtype=dtype).transpose(1, 0, 2)[:3], normal(21, 70)
+    for weights in (w, pack(w)):
+        result = linear(x, weights)
+        assert result.dtype == dtype
+        assert_product(result, x, w.T)
+
+
+def test_out_lists_and_float8():
+    x, w = normal(6, 6), normal(6, 6, seed=1)
+    expected, strided = linear(x, pack(w)), np.zeros((6, 12), np.float32)[:, ::2]
+    assert linear(x, pack(w), out=strided) is strided
+    assert (strided == expected).all()
+    assert (linear(x, pack(w), out=x) == expected).all()
+    assert linear([1.0, 2.0], [[3.0, 4.0]], [0.5]).tolist() == [11.5]
+    small = linear(np.ones(2, ml_dtypes.float8_e4m3fn), np.float32([[3, 4]]))
+    assert (small.dtype, small.tolist()) == (ml_dtypes.float8_e4m3fn, [7])
+
+
+@pytest.mark.parametrize("format", ["float32", "int4"])
+def test_empty_sizes(format):
+    assert linear(normal(0, 5), pack(normal(3, 5), format)).shape == (0, 3)
+    assert linear(normal(4, 5), pack(normal(0, 5), format)).shape == (4, 0)
+    assert (linear(normal(4, 0), pack(normal(3, 0), format), normal(3)) == normal(3)).all()
+
+
+@pytest.mark.parametrize(("format", "input_format"), MODES)
+@pytest.mark.parametrize("fault", [np.nan, np.inf])
+def test_a_bad_input_spoils_its_row_and_no_other(format, input_format, fault):
+    x, weights = normal(7, 100), pack(normal(20, 100), format)
+    clean = linear(x, weights, input_format=input_format)
+    x[3, 40] = fault
+    result = linear(x, weights, input_format=input_format)
+    assert not np.isfinite(result[3]).any()
+    assert (np.delete(result, 3, 0) == np.delete(clean, 3, 0)).all()
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_awkward_weights_and_inputs(format):
+    def sevens(depth):
+        memory = np.full((5, depth + 40), np.nan, np.float32)
+        memory[:, :depth] = 7
+        return pack(memory[:, :depth], format)
+
+    for depth in (1, 33, 65, 127):
+        np.testing.assert_allclose(linear(np.ones(depth, np.float32), sevens(depth)), 7 * depth, rtol=0.005)
+    for size, expected in ((4096, 1835008), (1e7, 4.48e9), (1e-25, 4.48e-23), (0, 0)):
+        np.testing.assert_allclose(
+            linear(np.full((3, 64), size, np.float32), sevens(64)), expected, rtol=0.005
+        )
+    w = np.float32([[0] * 64, [0] * 32 + [7] * 32, [1e-40] * 64, [0] + [7] * 31 + [0] * 32])
+    result = linear(np.ones(64, np.float32), pack(w, format))
+    np.testing.assert_allclose(result, [0, 224, 0, 217], rtol=0.005, atol=1e-37)
+    outlier = np.float32([1000] + [1] * 63)
+    np.testing.assert_allclose(linear(outlier, pack(w, format), input_format="exact")[3], 217, rtol=0.005)
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "words"),
+    [
+        ({"activation": "swish"}, ValueError, "'swish'.*relu, gelu"),
+        ({"activation": ["relu"]}, ValueError, "relu, gelu"),
+        ({"input_format": "int4"}, ValueError, "auto, exact, int8"),
+        ({"input_format": "int8"}, ValueError, "int8 or int4 weights"),
+        ({"x": normal(2, 5)}, ValueError, r"\(2, 5\) and \(3, 4\)"),
+        ({"x": np.float32(1)}, ValueError, r"\(\)"),
+        ({"x": np.ones((2, 4), int)}, TypeError, "x must have a float dtype.*int64"),
+        ({"bias": normal(4)}, ValueError, r"\(3,\), not \(4,\)"),
+        ({"out": normal(3, 2)}, ValueError, r"\(3, 2\)"),
+        ({"out": normal(2, 3), "out_dtype": np.float16}, TypeError, "float16.*float32"),
+        ({"out_dtype": np.int8}, TypeError, "int8"),
+    ],
+)
+def test_bad_input_is_named(changes, error, words):
+    with pytest.raises(error, match=words):
+        linear(**{"x": normal(2, 4), "w": pack(normal(3, 4)), **changes})

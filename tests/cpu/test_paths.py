@@ -1,0 +1,79 @@
+"""Every path gives the right product on every target's tiles, and stays inside its operands."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import matloom
+from matloom.api.arrays import layout_of
+from matloom.cpu import paths, targets, threads
+from matloom.cpu.kernels.convert import element_of
+from matloom.cpu.product import product_of
+from matloom.cpu.schedule import Schedule
+from support.products import assert_product, is_float, laid_out, random_matrix
+from support.targets import SHAPES, using_target
+
+# Each height of tile, edges on both sides of a vector, and more than one block in each dimension.
+SIZES = [(3, 1, 1), (4, 8, 8), (5, 33, 15), (7, 17, 65), (13, 300, 31), (55, 1100, 70), (6, 40, 1100)]
+
+
+def check_every_path(target, sizes, dtypes, loop, layouts):
+    rng, names = np.random.default_rng(1), set()
+    for rows, depth, columns in sizes:
+        a = laid_out(random_matrix(rng, (rows, depth), dtypes[0]), layouts[0])
+        b = laid_out(random_matrix(rng, (depth, columns), dtypes[1]), layouts[1])
+        out = laid_out(np.empty((rows, columns), loop), "rows")
+        product = product_of(layout_of(a), layout_of(b), layout_of(out), element_of(np.dtype(loop)))
+        for path in paths.candidates(target, product):
+            out[...] = np.nan if is_float(loop) else 1
+            stage = Schedule(product, path, 3).stage(target)
+            threads.run(threads.job([stage], threads.Workers(3)), a, b, out)
+            assert_product(out, a, b)
+            names.add(path.multiply.emit)
+    return names
+
+
+@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize(
+    ("dtype", "loop"), [(np.float32, np.float32), (ml_dtypes.bfloat16, np.float32), (np.int8, np.int32)]
+)
+def test_each_targets_tiles(name, dtype, loop):
+    used = check_every_path(targets.runnable(name), SIZES, (dtype, dtype), loop, ("rows", "columns"))
+    assert len(used) == 2
+
+
+@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize("rows", [1, 2])
+def test_each_targets_low_tiles(name, rows):
+    sizes = [(rows, depth, columns) for _, depth, columns in SIZES] + [(rows, 700, 333)]
+    check_every_path(targets.runnable(name), sizes, (np.float16,) * 2, np.float16, ("columns", "rows"))
+
+
+@pytest.mark.parametrize("name", ["avx512_vnni", "avx2"])
+@pytest.mark.parametrize("rows", [1, 40])
+def test_no_integer_instruction_saturates(name, rows):
+    with using_target(name):
+        for left, right, expected in [
+            (np.uint8(255), np.int8(127), 2072640),
+            (np.uint8(255), np.int8(-128), -2088960),
+            (np.int8(-128), np.uint8(255), -2088960),
+            (np.int8(-128), np.int8(-128), 1048576),
+        ]:
+            result = matloom.matmul(np.full((rows, 64), left), np.full((64, 50), right), dtype=np.int32)
+            assert (result == expected).all()
+
+
+@pytest.mark.parametrize("layouts", [("columns", "rows"), ("spaced", "spaced"), ("reversed", "sliced")])
+@pytest.mark.parametrize("dtype", [np.float64, np.int16, np.bool_])
+def test_layouts(dtype, layouts):
+    check_every_path(targets.current(), SIZES, (dtype, dtype), dtype, layouts)
+
+
+def test_the_reference_notices_a_nan_an_infinity_and_one_wrong_element():
+    a = random_matrix(np.random.default_rng(0), (9, 9), np.float32)
+    assert_product(a @ a, a, a)
+    for fault in (np.nan, np.inf, 1e-4):
+        wrong = a @ a
+        wrong[4, 5] += fault
+        with pytest.raises(AssertionError):
+            assert_product(wrong, a, a)

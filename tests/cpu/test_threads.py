@@ -1,0 +1,201 @@
+import ctypes
+import os
+import platform
+import sys
+import threading
+
+import numpy as np
+import pytest
+import threadpoolctl
+
+import matloom
+from matloom.cpu import host, native, targets, threads
+from matloom.cpu.kernels import ENTRY
+from matloom.jit import I64
+from support.processes import run
+from support.products import random_matrix
+from support.targets import using_threads
+
+
+def emit_tally(code, target):
+    """Each task counts itself, and must find that all of the last step's tasks have."""
+    with code.function(ENTRY, threads.TASK) as (settings, operands, task, _, step):
+        counts, late = (operands.pointer(I64)[index].pointer(I64) for index in range(2))
+        neighbour = counts + (task + 1) % settings.pointer(I64)[0]
+        late.atomic("add", (neighbour.atomic_load() < step).to(I64))
+        (counts + task).atomic("add", 1)
+
+
+@pytest.mark.parametrize(("tasks", "count"), [(1, 4), (3, 2), (1000, 5), (70, 64)])
+def test_each_task_runs_once_and_steps_do_not_overlap(tasks, count):
+    counts, late = np.zeros(tasks, np.int64), np.zeros(1, np.int64)
+    stage = threads.Stage(native.address(emit_tally, targets.PORTABLE), [tasks], tasks, steps=30)
+    threads.run(threads.job([stage], threads.Workers(count)), counts, late)
+    assert (counts == 30).all()
+    assert late == 0
+
+
+def test_scratch_memory_that_cannot_be_had_is_a_memory_error():
+    with pytest.raises(MemoryError):
+        threads.run(threads.job([threads.Stage(0, [], 4, scratch_bytes=1 << 60)], threads.Workers(2)))
+    assert (matloom.matmul(np.ones((300, 300), np.float32), np.ones((300, 300), np.float32)) == 300).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        ((301, 700), (700, 403)),
+        ((2, 3000), (3000, 900)),
+        ((3, 90000), (90000, 5)),
+        ((50, 9, 40), (50, 40, 33)),
+    ],
+)
+def test_the_same_bits_at_any_thread_count(shapes, dtype):
+    rng, results = np.random.default_rng(3), set()
+    a, b = (random_matrix(rng, shape, dtype) for shape in shapes)
+    for count in (1, 2, 3, 7, 64):
+        with using_threads(count):
+            results.add(matloom.matmul(a, b).tobytes())
+            assert (matloom.explain(a, b).threads > 1) == (count > 1)
+    assert len(results) == 1
+
+
+def test_work_is_laid_out_for_many_cores_and_small_work_is_not():
+    def used(*shapes):
+        return matloom.explain(*(np.empty(shape, np.float32) for shape in shapes)).threads
+
+    with using_threads(64):
+        assert used((2048, 2048), (2048, 2048)) == used((1, 4096), (4096, 4096)) == 64
+        assert used((500, 64, 64), (500, 64, 64)) == used((8, 4_000_000), (4_000_000, 8)) == 64
+        assert used((32, 32), (32, 32)) == 1
+
+
+def test_scratch_memory_stays_under_64_megabytes():
+    from matloom.cpu.kernels.convert import FLOAT16
+    from matloom.cpu.matmul import schedules
+    from matloom.cpu.product import Layout, product_of
+
+    square = Layout.dense((8192, 8192), FLOAT16)
+    for count in (1, 2, 8, 64):
+        (schedule,) = schedules(targets.current(), product_of(square, square, square, FLOAT16), count)
+        assert schedule.stage(targets.current()).scratch_bytes * count <= 56 << 20
+
+
+def test_callers_do_not_share_a_buffer():
+    program = """
+        barrier, wrong = threading.Barrier(8), []
+        def repeat(t):
+            barrier.wait()
+            for _ in range(200):
+                result = matloom.matmul(np.full((129, 257), t, np.float32), np.ones((65, 257), np.float32).T)
+                wrong.append(bool((result != 257 * t).any()))
+        callers = [threading.Thread(target=repeat, args=(t,)) for t in range(8)]
+        [caller.start() for caller in callers], [caller.join() for caller in callers]
+        print(len(wrong), any(wrong))
+    """
+    assert run(program, MATLOOM_NUM_THREADS="3") == "1600 False"
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_fork_and_exit_while_another_thread_is_in_a_call():
+    program = """
+        ones = np.ones((512, 512), np.float32)
+        def forever():
+            while True:
+                matloom.matmul(ones, ones)
+        threading.Thread(target=forever, daemon=True).start()
+        for dtype in (np.float32, np.float32, np.float32, np.float64):
+            time.sleep(0.05)
+            if (child := os.fork()) == 0:
+                os._exit(int((matloom.matmul(ones.astype(dtype), ones) != 512).any()))
+            print(os.waitpid(child, 0)[1], end="")
+    """
+    assert run(program, MATLOOM_NUM_THREADS="4") == "0000"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_idle_workers_fall_asleep():
+    program = """
+        before = set(os.listdir("/proc/self/task"))
+        matloom.matmul(np.ones((512, 512), np.float32), np.ones((512, 512), np.float32))
+        workers = set(os.listdir("/proc/self/task")) - before
+        states = lambda: [open(f"/proc/self/task/{each}/stat").read().split()[2] for each in workers]
+        for _ in range(600):
+            time.sleep(0.05)
+            if set(states()) == {"S"}:
+                break
+        print(*states())
+    """
+    assert run(program, MATLOOM_NUM_THREADS="4") == "S S S"
+
+
+def test_long_calls_release_the_gil():
+    a, out, seen = np.ones((1500, 1500), np.float32), np.zeros((1500, 1500), np.float32), set()
+    caller = threading.Thread(target=matloom.matmul, args=(a, a, out))
+    caller.start()
+    while caller.is_alive():
+        seen.add(float(out[0, 0]))
+    assert seen - {0, 1500}
+
+
+@pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="uses glibc's fenv_t")
+def test_subnormals_are_kept_and_the_callers_mode_is_too():
+    a, b = np.ones((8, 288), np.float32), np.full((288, 8), 2.0**-140, np.float32)
+    libm, (usual, flushing, after) = ctypes.CDLL("libm.so.6"), [(ctypes.c_uint32 * 8)() for _ in range(3)]
+    libm.fegetenv(usual), libm.fegetenv(flushing)
+    flushing[7] |= 0x8040
+    libm.fesetenv(flushing)
+    try:
+        result = matloom.matmul(a, b)
+        libm.fegetenv(after)
+    finally:
+        libm.fesetenv(usual)
+    assert (result == 288 * 2.0**-140).all()
+    assert after[7] & ~0x3F == flushing[7] & ~0x3F
+
+
+def test_threadpoolctl_is_obeyed():
+    with using_threads(5):
+        with threadpoolctl.threadpool_limits(1):
+            assert matloom.get_threads() == 1
+        assert matloom.get_threads() == 5
+
+
+@pytest.mark.parametrize(
+    ("count", "error"), [(0, ValueError), (5000, ValueError), (2.0, TypeError), ("2", TypeError)]
+)
+def test_a_bad_count_is_refused(count, error):
+    with pytest.raises(error, match="from 1 to 1024"):
+        matloom.set_threads(count)
+
+
+@pytest.mark.parametrize(
+    ("ours", "openmp", "expected"), [(" 3 ", "5", 3), ("", "5,2", 5), ("", "lots", None), ("x", "", 0)]
+)
+def test_the_environment(monkeypatch, ours, openmp, expected):
+    monkeypatch.setenv("MATLOOM_NUM_THREADS", ours)
+    monkeypatch.setenv("OMP_NUM_THREADS", openmp)
+    monkeypatch.setattr(threads, "_workers", None)
+    if expected == 0:
+        with pytest.raises(ValueError, match=r"MATLOOM_NUM_THREADS.*from 1 to 1024"):
+            matloom.get_threads()
+    else:
+        assert matloom.get_threads() == (expected or host.cores())
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({"cpu.max": "200000 100000\n"}, 2),
+        ({"cpu.max": "max 100000\n"}, None),
+        ({"pod/cpu.max": "150000 100000", "pod/app/cpu.max": "800000 100000"}, 2),
+        ({"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"}, 3),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, None),
+    ],
+)
+def test_a_containers_quota(tmp_path, files, expected):
+    for name, text in {**files, "membership": "0::/pod/app\n"}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert host.quota(tmp_path, tmp_path / "membership") == expected
