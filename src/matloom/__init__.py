@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from matloom.api.convolution import avg_pool2d, conv2d, max_pool2d
 from matloom.api.explain import explain
 from matloom.api.linear import linear
 from matloom.api.matmul import matmul
@@ -18,11 +19,14 @@ if TYPE_CHECKING:
 __all__ = [
     "Plan",
     "Weights",
+    "avg_pool2d",
+    "conv2d",
     "explain",
     "get_threads",
     "linear",
     "load",
     "matmul",
+    "max_pool2d",
     "pack",
     "plan",
     "rank_hardware",

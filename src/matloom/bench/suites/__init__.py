@@ -32,6 +32,7 @@ SUITES: dict[str, Suite] = {
     "ladder": Suite("one product, from three loops to the engine", takes=("--device",)),
     "matmul": Suite("products in every dtype and layout", takes=("--shape", "--device")),
     "linear": Suite("dense layers on packed weights, by format and batch", takes=("--shape", "--device")),
+    "layers": Suite("convolution, pooling, attention and LSTM beside PyTorch"),
     "sweep": Suite("products of random shapes, and the worst ten", takes=("--seed",)),
 }
 

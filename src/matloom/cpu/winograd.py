@@ -1,0 +1,154 @@
+"""When Winograd's convolution pays, and how it is cut into tasks."""
+
+from matloom.cpu import host, native, paths
+from matloom.cpu.images import Convolution
+from matloom.cpu.kernels import arithmetic as arithmetics
+from matloom.cpu.kernels.access import LINE
+from matloom.cpu.kernels.convert import FLOAT32
+from matloom.cpu.kernels.digits import Digit
+from matloom.cpu.kernels.readers import Words
+from matloom.cpu.kernels.tiles import Tiling, Walk, emit_tiles
+from matloom.cpu.kernels.winograd import (
+    BLOCKS,
+    FILTER_PIECE,
+    FILTERS,
+    PLANES,
+    ROUNDS,
+    SPAN,
+    TILE,
+    Settings,
+    emit_winograd,
+)
+from matloom.cpu.schedule import OVERRUN, Kernel, ceil_divide, even_block, even_share, odd_lines, round_up
+from matloom.cpu.targets import Target
+from matloom.cpu.threads import Stage
+from matloom.cpu.views import View, gatherer, plugged, scatterer
+
+T = dict(shared=10 << 20, round=96, block=24, chunkA=128, chunkB=64, fbA=64, fbB=32, streams=1)
+_MOST_INPUT_BYTES = 24 << 20
+_CYCLES_PER_THREAD = 20_000
+
+
+class Winograd:
+    """The order of additions follows from `chunk`, and so from shapes alone."""
+
+    def __init__(self, target: Target, convolution: Convolution) -> None:
+        self.target, self.convolution = target, convolution
+        _, w, out = convolution[:3]
+        self.channels, self.filters = w.channels.size, w.batch.size
+        self.down, self.across = ceil_divide(out.height.size, TILE), ceil_divide(out.width.size, TILE)
+        self.tiles = out.batch.size * self.down * self.across
+        self.shape, self.lanes = paths.tile_shape(target, self.tiles + 2), target.lanes(FLOAT32.storage)
+        shared_bytes = 4 * PLANES * self.channels * self.filters
+        self.shares_filters = self.tiles > T["round"] and shared_bytes <= T["shared"]
+        self.chunk = even_block(self.channels, T["chunkA"] if self.shares_filters else T["chunkB"], OVERRUN)
+        most = _MOST_INPUT_BYTES // (4 * PLANES * round_up(self.channels, self.chunk))
+        self.round = even_block(self.tiles, min(T["round"], most), 1)
+
+    @staticmethod
+    def applies(convolution: Convolution) -> bool:
+        _, w, _, down, across = convolution[:5]
+        return (
+            (w.height.size, w.width.size, w.groups.size, down.stride, across.stride) == (3, 3, 1, 1, 1)
+            and down.dilation == across.dilation
+            and abs(down.dilation) == 1
+            and convolution.total == FLOAT32
+            and w.channels.size > 1
+        )
+
+    @property
+    def cycles(self) -> float:
+        channels, filters = (ceil_divide(count, self.lanes) for count in (self.channels, self.filters))
+        rounds = 1 if self.shares_filters else ceil_divide(self.tiles, self.round)
+        planes = PLANES * ceil_divide(self.channels, self.chunk)
+        multiply = planes * (paths.tile_cycles(self.tiles, self.chunk, filters, self.shape) + 60)
+        segments = (
+            self.tiles
+            / self.across
+            * (ceil_divide(self.channels, self.chunk) + ceil_divide(self.filters, 48))
+        )
+        transforms = 220 * self.tiles * (channels + filters) + 110 * rounds * self.channels * filters
+        return (
+            multiply + transforms + 800 * segments + rounds * paths.fetch_cycles(4 * self.convolution.w.size)
+        )
+
+    def _filters(self) -> tuple[View, int, int]:
+        """The filters in the order that they lie in, and the steps there to the next tap and channel."""
+        w, sign = self.convolution.w, self.convolution.down.dilation
+        if abs(w.channels.stride) < abs(w.width.stride) or abs(w.batch.stride) < abs(w.width.stride):
+            return w.by_image(channels_last=True), sign * self.channels, 1
+        return w.by_image(channels_last=False), sign, 9
+
+    def stages(self, threads: int, first_operand: int) -> tuple[list[Stage], int]:
+        """The stages, whose operands are `winograd.Operands`, and the bytes of their workspace."""
+        target, convolution, chunk, (rows, vectors) = self.target, self.convolution, self.chunk, self.shape
+        threads = max(1, min(threads, int(self.cycles / _CYCLES_PER_THREAD)))
+        width = max(vectors * self.lanes, OVERRUN)
+        if self.shares_filters:
+            tile_block = even_block(self.tiles, min(T["block"], ceil_divide(self.tiles, 2 * threads)), rows)
+            filter_block = even_block(self.filters, T["fbA"], width)
+        else:
+            tile_block = self.round
+            filter_block = even_block(self.filters, min(T["fbB"], self.filters // (2 * threads)), width)
+        chunks, blocks = ceil_divide(self.channels, chunk), ceil_divide(self.filters, filter_block)
+        input_plane, sums_plane = (odd_lines(4 * tile_block * each) for each in (chunk, filter_block))
+        filter_plane = odd_lines(4 * chunk * filter_block)
+        pixel = 4 * max(chunk, filter_block)
+        staged_row = odd_lines(
+            round_up(TILE * min(tile_block, self.across) + SPAN - TILE, self.lanes) * pixel
+        )
+        sums = max(SPAN * staged_row, (9 * max(chunk, 2 * FILTER_PIECE) + OVERRUN) * LINE)
+        own = sums + PLANES * sums_plane
+        inputs_bytes, filters_bytes = chunks * PLANES * input_plane, PLANES * filter_plane
+
+        filters, tap_step, channel_step = self._filters()
+        x, out = convolution.x, convolution.out
+        image = convolution.padded_image(
+            *(TILE * count + SPAN - TILE for count in (self.down, self.across)), [x.channels]
+        )
+        walk = Walk(4 * chunk, 4 * filter_block, chunk * LINE, LINE, 0, span=1 << 40, chunk=chunk)
+        streams = bool(self.shares_filters and T["streams"])
+        if streams:
+            # Each strip of rows asks for its share of the next plane.
+            strips = ceil_divide(tile_block, rows)
+            walk = walk._replace(
+                ahead=filter_plane, lead=chunk * LINE // strips, pace=ceil_divide(LINE, strips)
+            )
+        tiling = Tiling(arithmetics.PLAIN[FLOAT32], Words(FLOAT32.storage), rows, vectors, streams)
+        kernels = [
+            gatherer(target, image, FLOAT32, is_right=False)[0],
+            gatherer(target, filters, FLOAT32, is_right=True)[0],
+            Kernel(emit_tiles, (tiling,), walk),
+            scatterer(target, out.by_pixel(), convolution.finish, 4 * filter_block)[0],
+        ]
+
+        def stage(role: int, tasks: int, scratch_bytes: int, steps: int = 1) -> Stage:
+            settings = Settings(
+                role=role,
+                channels=self.channels,
+                filters=self.filters,
+                height=out.height.size,
+                width=out.width.size,
+                tiles_down=self.down,
+                tiles_across=self.across,
+                tiles=self.tiles,
+                tile_block=tile_block,
+                filter_block=filter_block,
+                chunk=chunk,
+                input_plane=input_plane,
+                filter_plane=filter_plane,
+                sums_plane=sums_plane,
+                sums=sums,
+                own_planes=own,
+                staged_row=staged_row,
+                tap_step=tap_step,
+                channel_step=channel_step,
+            )
+            function, words = native.address(emit_winograd, target), plugged(target, settings, kernels)
+            return Stage(function, words, tasks, scratch_bytes, threads, steps, first_operand)
+
+        tile_blocks = ceil_divide(self.tiles, tile_block)
+        if self.shares_filters:
+            stages = [stage(FILTERS, blocks * chunks, sums), stage(BLOCKS, tile_blocks, own + inputs_bytes)]
+            return stages, blocks * chunks * filters_bytes + 2 * LINE
+        return [stage(ROUNDS, blocks, own + filters_bytes, 2 * tile_blocks)], inputs_bytes + 2 * LINE
