@@ -88,6 +88,10 @@ def caveats(job: Job, basis: Basis) -> list[str]:
         )
     if job.batch < job.split.replicas:
         notes.append(f"A batch of {job.batch} leaves some of the {job.split.replicas} replicas idle.")
+    elif job.training and job.micro_batches < job.split.pipeline:
+        notes.append(
+            f"A global batch of {job.batch} is too small to keep the pipeline busy; try a larger one."
+        )
     if device.usd_per_hour is not None:
         origin = ", ".join(filter(None, (device.price_source, device.price_date)))
         notes.append(f"The price is ${device.usd_per_hour:g} an hour for each device ({origin}).")

@@ -21,6 +21,7 @@ MAX_LENGTH = 100_000_000
 # Tokens on each device that keep a training pass busy; more would only take memory.
 _MICRO_BATCH_TOKENS = 8192
 _EVERY_COUNT_UP_TO = 32
+_MANY_SPLITS = 200
 
 
 @dataclass(frozen=True)
@@ -35,10 +36,12 @@ class Choices:
 
 def best_job(job: Job, choices: Choices) -> Job:
     """The fastest way to run `job` on the fewest devices that fit it; if none does, the nearest miss."""
-    fixed = choices.split.devices if choices.split else choices.count or (job.device.name == LOCAL or None)
+    fixed = choices.split.devices if choices.split else choices.count
+    if fixed is None and job.device.name == LOCAL:
+        fixed = 1
     nearest: Job | None = None
     least = math.inf
-    for count in [int(fixed)] if fixed else device_counts(job):
+    for count in [fixed] if fixed else _device_counts(_leanest(job, Split(), choices)):
         fitting = []
         for split in _splits(job, count, choices):
             leanest = _leanest(job, split, choices)
@@ -53,10 +56,12 @@ def best_job(job: Job, choices: Choices) -> Job:
     return nearest
 
 
-def device_counts(job: Job) -> Iterator[int]:
+def _device_counts(job: Job) -> Iterator[int]:
     """From the fewest that could hold the job: every small count, then whole nodes, then doublings."""
-    alone = memory(job._replace(split=Split(), micro_batch=1))
-    count = least = min(MAX_DEVICES, math.ceil((alone.total - alone.activations) / job.device.capacity))
+    alone = memory(job)
+    # In inference more replicas also mean fewer sequences, and so smaller activations, on each.
+    needed = alone.total if job.training else alone.total - alone.activations
+    count = least = min(MAX_DEVICES, math.ceil(needed / job.device.capacity))
     while count <= min(MAX_DEVICES, 1024 * least):
         yield count
         if count < _EVERY_COUNT_UP_TO:
@@ -94,7 +99,16 @@ def _largest(holds: Callable[[int], bool], most: int) -> int:
 def _splits(job: Job, count: int, choices: Choices) -> list[Split]:
     if choices.split:
         return [choices.split]
-    return list(splits(count, job.model, job.prompt, training=job.training, by_layer=job.engine.by_layer))
+    every = list(splits(count, job.model, job.prompt, training=job.training, by_layer=job.engine.by_layer))
+    if len(every) <= _MANY_SPLITS:
+        return every
+    # Thousands of devices divide in thousands of ways. Neighbours differ little, so most are skipped.
+    return [split for split in every if _coarse(split.expert) and _coarse(split.context)]
+
+
+def _coarse(degree: int) -> bool:
+    """Whether `degree` is 1, 8, 64, ..."""
+    return degree.bit_count() == 1 and degree.bit_length() % 3 == 1
 
 
 def _leanest(job: Job, split: Split, choices: Choices) -> Job:
