@@ -24,7 +24,7 @@ def run_of(monkeypatch):
         settings = {"flops": 1e9, "bytes": 1e8, "stopwatch": lambda call, count: count * seconds[call]}
         prepared = Contest(entrants=entrants, check=against([1.0], 1e-6), **settings | contest)
         case = Case(group="g", label="the case", threads=1, prepare=lambda: prepared)
-        monkeypatch.setattr(suites, "load", lambda name: types.SimpleNamespace(cases=lambda options: [case]))
+        monkeypatch.setattr(suites, "load", lambda *_: types.SimpleNamespace(cases=lambda options: [case]))
         roof = Roof(threads=1, peaks={"float32": 100e9}, bandwidth=5e9)
         monkeypatch.setattr(limits, "measure", lambda device, threads: roof)
         running = Run(["made up"], Options(threads=(1,)))

@@ -34,7 +34,7 @@ class _Library:
 
 
 def label_of(dtype: str, shape: Shape, layout: str = "NN") -> str:
-    return f"{dtype} {'x'.join(map(str, shape))}" + ("" if layout == "NN" else f" {layout}")
+    return f"{dtype} {'x'.join(map(str, shape))} {layout}"
 
 
 def make_operands(

@@ -54,7 +54,7 @@ def _at_each_count(
     options: Options, group: str, label: str, prepare: Callable[[], Contest], dtype: str = "float32"
 ) -> Iterator[Case]:
     for threads in options.threads:
-        headline = label in _HEADLINES and threads == options.threads[-1]
+        headline = label.replace(" NN", "") in _HEADLINES and threads == options.threads[-1]
         yield Case(group=group, label=label, threads=threads, prepare=prepare, dtype=dtype, headline=headline)
 
 
@@ -112,7 +112,7 @@ def _thin_and_small(options: Options) -> Iterator[Case]:
 def _awkward(options: Options) -> Iterator[Case]:
     group = "Awkward inputs"
     for name, view in _VIEWS.items():
-        label = f"{label_of('float32', _cube(1024))} {name}"
+        label = f"float32 1024x1024x1024 {name}"
         yield from _at_each_count(options, group, label, functools.partial(_strided, view, options))
     yield from _at_each_count(options, group, "float32 48x48x1 broadcast=2048x4", lambda: _broadcast(options))
     yield from _at_each_count(options, group, "float32 Mx64x64 M=1..2000", lambda: _every_height(options))
@@ -171,9 +171,9 @@ def _thread_counts(options: Options) -> Iterator[Case]:
 
     group = "Thread counts"
     if most > 1:
-        label = f"{label_of('float32', _cube(2048))} scaling"
+        label = "float32 2048x2048x2048 scaling"
         yield Case(group=group, label=label, threads=most, prepare=lambda: contest(2048, most, 1, "1 thread"))
-    label = f"{label_of('float32', _cube(1024))} oversubscribed 4x"
+    label = "float32 1024x1024x1024 oversubscribed"
     yield Case(
         group=group,
         label=label,
