@@ -15,8 +15,8 @@ from matloom.cli import main as matloom
 PICTURE = Path(__file__).resolve().parents[1] / "docs" / "report.png"
 
 _EXCERPT = """
-header > :not(h1, .machine), footer, details, section:not(#race, #ladder), section > p:not(.finding), #race-status,
-#race h2, #ladder h2 { display: none; }
+header > :not(h1, .machine), footer, details, section:not(#race, #ladder), section > p:not(.finding),
+#race-status, #race h2, #ladder h2 { display: none; }
 body { padding-bottom: 24px; }
 header { padding-top: 28px; }
 section { padding-top: 4px; }
