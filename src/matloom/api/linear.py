@@ -48,14 +48,8 @@ def linear(
         or not (is_packed or type(w) is ndarray)
         or not (bias is None or type(bias) is ndarray)
     ):
-        if any(map(is_tensor, (x, w, bias, out))):
-            options = {
-                "activation": activation,
-                "out": out,
-                "out_dtype": out_dtype,
-                "input_format": input_format,
-            }
-            return torch_side().linear(x, w, bias, **options)
+        if is_tensor(x) or is_tensor(w) or is_tensor(bias) or is_tensor(out):
+            return torch_side().linear(x, w, bias, activation, out, out_dtype, input_format)
         x, w, bias = (
             np.asarray(x),
             w if is_packed else np.asarray(w),

@@ -8,6 +8,11 @@ except ModuleNotFoundError as error:
     raise ImportError("matloom.torch needs PyTorch: pip install 'matloom[torch]'") from error
 
 # Modules that register swaps or overrides are imported here.
+from matloom.torch import aten as aten
+from matloom.torch import functional as functional
+from matloom.torch import lstm as lstm
+from matloom.torch import sdpa as sdpa
+from matloom.torch import transformer as transformer
 from matloom.torch.models import accelerate
 from matloom.torch.switch import enabled
 

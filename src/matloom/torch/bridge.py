@@ -67,6 +67,11 @@ def new_result(
     return layout, partial(_empty_strided, layout.shape, tuple(strides), dtype)
 
 
+def sum_dtype(tensor: Tensor) -> torch.dtype:
+    """What sums of these floats are kept in."""
+    return torch.float64 if tensor.dtype == torch.float64 else torch.float32
+
+
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     """The dtype that `torch.autocast` would cast this operand of a product to, if any."""
     if not torch._C._is_any_autocast_enabled() or not (tensor.is_cpu or tensor.is_cuda):

@@ -37,12 +37,22 @@ _is_plain: dict[int, bool] = {}
 
 def _learn_keys(tensor: Tensor) -> bool:
     keys = _dispatch_keys(tensor)
-    lazy = (DispatchKey.Negative, DispatchKey.Conjugate, DispatchKey.ZeroTensor, DispatchKey.Functionalize)
+    kinds = ("Negative", "Conjugate", "ZeroTensor", "Functionalize", "Python")
+    lazy = [getattr(DispatchKey, kind) for kind in kinds]
     plain = (
         tensor.is_cpu and _is_dense(tensor) and torch._C._has_storage(tensor) and not any(map(keys.has, lazy))
     )
     _is_plain[keys.raw_repr()] = plain
     return plain
+
+
+def needs_grad(*tensors: Tensor | None) -> bool:
+    return is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a CPU kernel may read its memory."""
+    return _is_plain.get(_dispatch_keys(tensor).raw_repr()) or _learn_keys(tensor)
 
 
 def _is_dense(tensor: Tensor) -> bool:

@@ -1,0 +1,290 @@
+"""`matmul` and `linear` on tensors: torch's rules for dtypes, autocast and `out`, around our operators."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from matloom import shapes
+from matloom.cpu.kernels.convert import can_cast
+from matloom.formats import Weights
+from matloom.torch.bridge import ELEMENTS, FLOAT8S, FLOATS, INTEGERS, autocast_dtype
+from matloom.torch.operators import is_plain
+from matloom.torch.packed import PACKED_LINEAR, Packed, apply_parts
+from matloom.torch.products import LINEAR, MATMUL, apply_layer, multiply
+
+_ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
+    None: lambda sums: sums,
+    "relu": torch.relu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "silu": functional.silu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+}
+_NUMBERS = (*FLOATS, *INTEGERS)
+_ALL_FLOATS = (*FLOATS, *FLOAT8S)
+
+
+def _torch_dtype(dtype: Any) -> torch.dtype:
+    if isinstance(dtype, torch.dtype):
+        return dtype
+    found = getattr(torch, np.dtype(dtype).name, None)
+    if not isinstance(found, torch.dtype):
+        raise TypeError(f"torch has no dtype {np.dtype(dtype)}")
+    return found
+
+
+def _autocast(first: Tensor, second: Tensor, third: Tensor | None = None) -> torch.dtype | None:
+    """What autocast makes of these operands, if it casts them all."""
+    dtype = autocast_dtype(first)
+    if dtype is None or autocast_dtype(second) is None:
+        return None
+    return dtype if third is None or autocast_dtype(third) is not None else None
+
+
+def _needs_grad(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
+
+
+def _check_out(operation: str, out: Any, dtype: torch.dtype, *operands: Tensor | None) -> None:
+    if not isinstance(out, Tensor):
+        raise TypeError(f"{operation}: with tensors, out must be a tensor, not {type(out).__name__}")
+    if _needs_grad(out, *operands):
+        raise RuntimeError(
+            f"{operation}(): functions with out=... arguments don't support automatic differentiation, "
+            "but one of the arguments requires grad."
+        )
+    if out.dtype != dtype:
+        raise RuntimeError(f"Expected out tensor to have dtype {dtype}, but got {out.dtype} instead")
+    if operands[0] is not None and out.device != operands[0].device:
+        raise RuntimeError(
+            f"Expected out tensor to have device {operands[0].device}, but got {out.device} instead"
+        )
+
+
+def _is_writable(out: Tensor, shape: tuple[int, ...] | None, *operands: Tensor | None) -> bool:
+    """Whether a kernel may write the result straight into `out`."""
+    if not (is_plain(out) and out.shape == shape and out.is_contiguous() and not out.is_inference()):
+        return False
+    start = out.data_ptr()
+    storages = [each.untyped_storage() for each in operands if each is not None]
+    return all(
+        start + out.nbytes <= each.data_ptr() or each.data_ptr() + each.nbytes() <= start for each in storages
+    )
+
+
+def _written(out: Tensor) -> Tensor:
+    torch.autograd.graph.increment_version(out)
+    return out
+
+
+def _copied(result: Tensor, out: Tensor) -> Tensor:
+    """Like any `out` of torch's, it is resized if need be."""
+    if out.shape == result.shape:
+        return out.copy_(result)
+    return torch.ops.aten.clone.out(result, out=out)
+
+
+def _product_shape(a: Tensor, b: Tensor) -> tuple[int, ...] | None:
+    try:
+        return shapes.matmul_shape(tuple(a.shape), tuple(b.shape))
+    except ValueError:
+        return None
+
+
+def _is_read_as(operand: Tensor, dtype: torch.dtype) -> bool:
+    """Whether kernels cast it to `dtype` as they read it, with the gradient that `.to` would give."""
+    if operand.dtype not in ELEMENTS or (operand.requires_grad and operand.dtype in FLOAT8S):
+        return False
+    return can_cast(ELEMENTS[operand.dtype], ELEMENTS[dtype])
+
+
+def matmul(a: Any, b: Any, out: Any = None, dtype: Any = None) -> Tensor:
+    """`torch.matmul`. `dtype` casts the operands first, without copying them."""
+    if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
+        raise TypeError(
+            f"matmul: the operands must both be tensors, not {type(a).__name__} and {type(b).__name__}"
+        )
+    if dtype is not None:
+        dtype = _torch_dtype(dtype)
+    elif out is None:
+        dtype = _autocast(a, b)
+    call, result = MATMUL.entry(a, b), dtype or a.dtype
+    if (
+        call is not None
+        and dtype is None
+        and a.dtype in FLOAT8S
+        and b.dtype in (FLOAT8S if a.is_cuda else (a.dtype,))
+    ):
+        # torch has this product on a CPU only, where it keeps the dtype.
+        product = matmul(a, b, None, torch.float32).to(torch.float32 if a.is_cuda else result)
+    elif call is None or result not in _NUMBERS or (dtype is None and b.dtype != result):
+        return torch.matmul(*((a, b) if dtype is None else (a.to(dtype), b.to(dtype))), out=out)
+    else:
+        if dtype is not None:
+            a, b = (each if _is_read_as(each, dtype) else each.to(dtype) for each in (a, b))
+            call = MATMUL.entry(a, b) or MATMUL.overload
+        if out is None:
+            return call(a, b, dtype, result)
+        _check_out("matmul", out, result, a, b)
+        if call is multiply and _is_writable(out, _product_shape(a, b), a, b):
+            return _written(multiply(a, b, dtype, result, None, out))
+        product = call(a, b, dtype, result)
+    if out is None:
+        return product
+    _check_out("matmul", out, product.dtype, a, b)
+    return _copied(product, out)
+
+
+def dense_linear(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+    """`torch.nn.functional.linear`."""
+    call = LINEAR.entry(x, w, bias)
+    if call is not None and w.ndim == 2 and (bias is None or bias.ndim == 1):
+        if (dtype := _autocast(x, w, bias)) is not None:
+            return call(x, w, bias, None, dtype, dtype)
+        dtype = x.dtype
+        if dtype in FLOATS and w.dtype == dtype and (bias is None or bias.dtype == dtype):
+            return call(x, w, bias, None, None, dtype)
+    return functional.linear(x, w, bias)
+
+
+def packed_linear(
+    x: Tensor,
+    w: Packed,
+    bias: Tensor | None,
+    input_format: str,
+    activation: str | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`linear` on packed weights. Autocast sets the result's dtype, and leaves `x` its bits."""
+    call = PACKED_LINEAR.entry(x, bias, w.codes, w.scales, w.row_scales)
+    if call is None or x.dtype not in _ALL_FLOATS or not (bias is None or bias.dtype in _ALL_FLOATS):
+        values = w.values().to(x.dtype if x.is_floating_point() else torch.float32)
+        result = _ACTIVATIONS[activation](functional.linear(x, values, bias))
+        return result if out_dtype is None else result.to(out_dtype)
+    return call(x, bias, activation, out_dtype or autocast_dtype(x) or x.dtype, input_format, *w)
+
+
+def _check_linear(x: Any, w: Any, bias: Any, activation: Any, input_format: Any) -> None:
+    if not (
+        isinstance(x, Tensor)
+        and isinstance(w, Tensor | Weights)
+        and (bias is None or isinstance(bias, Tensor))
+    ):
+        kinds = ", ".join(type(each).__name__ for each in (x, w, bias))
+        raise TypeError(f"linear: tensors do not mix with arrays, and x, w and bias are {kinds}")
+    shapes.check_activation(activation)
+    shapes.rounds_input(input_format, w.format if isinstance(w, Weights) else None)
+    if isinstance(w, Weights) and w.device != ("cpu" if x.is_cpu else str(x.device)):
+        raise RuntimeError(
+            f"Expected all tensors to be on the same device, but x is on {x.device} and the weights are on {w.device}"
+        )
+
+
+def _served(
+    x: Tensor, w: Tensor, bias: Tensor | None, cast: torch.dtype | None
+) -> Callable[..., Tensor] | None:
+    agree = cast is not None or (w.dtype == x.dtype and (bias is None or bias.dtype == x.dtype))
+    is_layer = w.ndim == 2 and (bias is None or bias.ndim == 1) and x.dtype in _ALL_FLOATS
+    return LINEAR.entry(x, w, bias) if agree and is_layer else None
+
+
+def _fused(
+    x: Tensor,
+    w: Tensor | Weights,
+    bias: Tensor | None,
+    activation: str | None,
+    cast: torch.dtype | None,
+    dtype: torch.dtype,
+    input_format: str,
+    out: Tensor | None,
+) -> Tensor:
+    """The result, which is `out` if a kernel could write that."""
+    if isinstance(w, Weights):
+        is_direct = PACKED_LINEAR.entry(x, bias) is PACKED_LINEAR.compute
+        if not (is_direct and x.dtype in _ALL_FLOATS and (bias is None or bias.dtype in _ALL_FLOATS)):
+            return packed_linear(x, Packed.of(w), bias, input_format, activation, dtype)
+        if out is not None and not _is_writable(out, (*x.shape[:-1], w.shape[0]), x, bias):
+            out = None
+        return apply_parts(x, w._parts, w.format, w.shape, bias, activation, dtype, input_format, out)
+    call = _served(x, w, bias, cast)
+    if call is None:
+        return _ACTIVATIONS[activation](functional.linear(x, w, bias)).to(dtype)
+    if out is not None and call is apply_layer and _is_writable(out, (*x.shape[:-1], len(w)), x, w, bias):
+        return apply_layer(x, w, bias, activation, cast, dtype, out)
+    return call(x, w, bias, activation, cast, dtype)
+
+
+def linear(
+    x: Any,
+    w: Any,
+    bias: Any = None,
+    activation: str | None = None,
+    out: Any = None,
+    out_dtype: Any = None,
+    input_format: str = "auto",
+) -> Tensor:
+    """`activation(x @ w.T + bias)`, for `w` a tensor or a `Weights`."""
+    is_bare = activation is out is out_dtype is None and input_format == "auto"
+    if is_bare and isinstance(w, Tensor) and isinstance(x, Tensor):
+        return dense_linear(x, w, bias)
+    _check_linear(x, w, bias, activation, input_format)
+    live = w if isinstance(w, Tensor) else None
+    cast = _autocast(x, x if live is None else live, bias) if out is None else None
+    if out_dtype is not None:
+        dtype = _torch_dtype(out_dtype)
+    else:
+        dtype = out.dtype if isinstance(out, Tensor) else cast or x.dtype
+    if (out_dtype is not None or out is not None) and x.is_floating_point() and not dtype.is_floating_point:
+        raise TypeError(f"linear: the result must have a float dtype, not {dtype}")
+    if out is not None:
+        _check_out("linear", out, dtype, x, live, bias)
+    if dtype in FLOATS and (activation is None or not _needs_grad(x, live, bias)):
+        result = _fused(x, w, bias, activation, cast, dtype, input_format, out)
+    elif not x.is_floating_point():
+        result = _fused(x, w, bias, activation, cast, dtype, input_format, None)
+    else:
+        # A gradient needs the sums from before the activation, and kernels do not round to float8.
+        wide = torch.float64 if torch.float64 in (x.dtype, dtype) else torch.float32
+        result = _ACTIVATIONS[activation](_fused(x, w, bias, None, cast, wide, input_format, None)).to(dtype)
+    if out is None:
+        return result
+    return _written(out) if result is out else _copied(result, out)
+
+
+def explain(a: Any, b: Any, dtype: Any) -> tuple[str, str] | None:
+    """Whose library computes a product, and how, unless it is the CPU engine."""
+    is_packed = isinstance(b, Weights)
+    if is_packed:
+        _check_linear(a, b, None, None, "auto")
+    elif not (isinstance(a, Tensor) and isinstance(b, Tensor)):
+        raise TypeError(
+            f"explain: the operands must both be tensors, not {type(a).__name__} and {type(b).__name__}"
+        )
+    tensors = (a,) if is_packed else (a, b)
+    dtype = _autocast(tensors[0], tensors[-1]) if dtype is None else _torch_dtype(dtype)
+    if MATMUL.entry(*tensors) is None:
+        return "torch", "torch's own product, since matloom does not serve this kind of tensor"
+    if a.is_cuda:
+        from matloom.gpu import dispatch
+
+        choice = dispatch.explain(a, b, dtype=dtype)
+        return choice.library, "; ".join(filter(None, [choice.kernel, choice.reason]))
+    if dtype is None and tensors[-1].dtype != a.dtype:
+        raise RuntimeError(f"expected operands of the same dtype, but got {a.dtype} and {b.dtype}")
+    if (dtype or a.dtype) not in (*_NUMBERS, *FLOAT8S):
+        return "torch", f"torch's own product, since matloom has no kernel for {dtype or a.dtype}"
+    if type(a) not in (Tensor, torch.nn.Parameter):
+        return "matloom", f"the operator matloom::matmul, as {type(a).__name__} dispatches it"
+    return None
+
+
+def cpu_settings(a: Tensor, dtype: Any) -> tuple[int, np.dtype]:
+    """The threads that a product on the CPU engine gets, and the dtype that it casts the operands to."""
+    loop = (autocast_dtype(a) or a.dtype) if dtype is None else _torch_dtype(dtype)
+    return torch.get_num_threads(), np.dtype("float32" if loop in FLOAT8S else ELEMENTS[loop].name)

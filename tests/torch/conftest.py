@@ -1,0 +1,25 @@
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    pytest.importorskip("torch").manual_seed(0)
+
+
+@pytest.fixture
+def jobs(monkeypatch):
+    """The native jobs that run from now on, which shows our kernels at work without changing their way in."""
+    from matloom.cpu import threads
+
+    done, run = [], threads.runner()
+
+    def forget():
+        for each in threads.on_change:
+            each()
+
+    monkeypatch.setattr(
+        threads, "runner", lambda: lambda job, *operands: (done.append(job), run(job, *operands))
+    )
+    forget()
+    yield done
+    forget()

@@ -1,0 +1,60 @@
+import struct
+import sys
+
+import pytest
+from support import processes
+from support.tensors import random, torch
+
+import matloom
+from matloom.cpu.kernels.pool import JobHeader
+
+
+def test_torchs_thread_count_is_obeyed_and_changes_no_bit(jobs):
+    a, before, results = random(400, 400), torch.get_num_threads(), []
+    try:
+        for count in (1, 3, 2):
+            torch.set_num_threads(count)
+            results.append(matloom.matmul(a, a))
+            assert JobHeader(*struct.unpack_from(f"{len(JobHeader._fields)}q", jobs[-1])).threads == count
+    finally:
+        torch.set_num_threads(before)
+    assert all(torch.equal(results[0], each) for each in results)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc, and forks")
+def test_one_set_of_threads_and_our_own_in_a_fork():
+    program = """
+        import signal, torch
+        signal.alarm(200)
+        torch.set_num_threads(2)
+        a = torch.from_numpy(np.ones((400, 400), "float32"))
+        (a @ a).sum()
+
+        def is_right(_=None):
+            signal.alarm(200)
+            torch.set_num_threads(2)
+            return bool((matloom.matmul(a, a).numpy() == 400).all())
+
+        # This child is the first to load the bridge.
+        if not (child := os.fork()):
+            os._exit(not is_right())
+        print(os.waitpid(child, 0)[1])
+        torch.set_num_threads(2)
+        (a @ a).sum()
+        before = len(os.listdir("/proc/self/task"))
+        print(is_right(), len(os.listdir("/proc/self/task")) <= before)
+        loader = torch.utils.data.DataLoader([0], collate_fn=is_right, num_workers=1, multiprocessing_context="fork")
+        print(*loader)
+    """
+    assert processes.run(program, OPENBLAS_NUM_THREADS="1").split() == ["0", "True", "True", "True"]
+
+
+def test_without_torch_the_error_names_the_extra():
+    program = """
+        sys.modules["torch"] = None
+        try:
+            matloom.torch
+        except ImportError as error:
+            print(error)
+    """
+    assert "pip install 'matloom[torch]'" in processes.run(program)
