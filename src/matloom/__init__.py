@@ -3,9 +3,11 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from matloom.api.attention import attention
 from matloom.api.convolution import avg_pool2d, conv2d, max_pool2d
 from matloom.api.explain import explain
 from matloom.api.linear import linear
+from matloom.api.lstm import lstm
 from matloom.api.matmul import matmul
 from matloom.api.pack import pack
 from matloom.cpu.threads import get_threads, set_threads
@@ -19,12 +21,14 @@ if TYPE_CHECKING:
 __all__ = [
     "Plan",
     "Weights",
+    "attention",
     "avg_pool2d",
     "conv2d",
     "explain",
     "get_threads",
     "linear",
     "load",
+    "lstm",
     "matmul",
     "max_pool2d",
     "pack",

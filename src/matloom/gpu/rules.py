@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from matloom import shapes
@@ -77,35 +76,3 @@ def check_linear(x: torch.Tensor, w: Any, bias: torch.Tensor | None, activation:
     if packed and w.device != str(x.device):
         raise RuntimeError(f"x is on {x.device} and the weights on {w.device}: move them with .to(x.device)")
     check_one_device(x, bias, None if packed else w)
-
-
-def with_heads(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return (1, *shape) if len(shape) == 2 else tuple(shape)
-
-
-def attention_shape(
-    q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...], mask: tuple[int, ...] | None
-) -> tuple[int, ...]:
-    """The result's shape, or a ValueError that names the operands'."""
-    named = f"q {tuple(q)}, k {tuple(k)} and v {tuple(v)}"
-    if min(len(q), len(k), len(v)) < 2:
-        raise ValueError(f"attention takes (..., heads, tokens, width), not {named}")
-    axes = max(len(q), len(k), len(v))
-    q, k, v = with_heads(q), with_heads(k), with_heads(v)
-    if q[-1] != k[-1] or k[-3:-1] != v[-3:-1]:
-        raise ValueError(
-            f"attention needs q and k of one width, k and v of the same heads and tokens: {named}"
-        )
-    if q[-3] % k[-3] if k[-3] else q[-3]:
-        raise ValueError(f"attention: the key heads do not divide the query heads in {named}")
-    try:
-        rows = (*np.broadcast_shapes(q[:-3], k[:-3], v[:-3]), *q[-3:-1])[1 - axes :]
-    except ValueError:
-        raise ValueError(f"attention: the leading dimensions of {named} do not broadcast") from None
-    scores = (*rows, k[-2])
-    if mask is not None and (
-        len(mask) > len(scores)
-        or any(m not in (1, s) for m, s in zip(mask[::-1], scores[::-1], strict=False))
-    ):
-        raise ValueError(f"attention: a mask of {tuple(mask)} does not broadcast to the scores, {scores}")
-    return (*rows, v[-1])

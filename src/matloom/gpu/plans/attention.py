@@ -20,7 +20,8 @@ from matloom.gpu.plans.launch import (
     contiguous_layout,
     merge_axes,
 )
-from matloom.gpu.rules import FLOATS, Layout, UnsupportedError, attention_shape, dtype_name, with_heads
+from matloom.gpu.rules import FLOATS, Layout, UnsupportedError, dtype_name
+from matloom.sequence_shapes import attention_shape, with_heads
 
 WIDEST_HEAD = 256
 

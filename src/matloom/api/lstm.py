@@ -1,0 +1,53 @@
+"""`lstm`: one layer, in one direction."""
+
+from typing import Any
+
+import numpy as np
+
+from matloom.api.arrays import check_floats, float_result, layout_of
+from matloom.cpu import threads
+from matloom.cpu.lstm import Forward, Problem
+from matloom.cpu.memo import memo, remember
+from matloom.formats import Weights
+from matloom.formats.tensors import is_tensor
+from matloom.sequence_shapes import lstm_shape, lstm_state
+
+_calls = memo()
+
+
+def lstm(x: Any, w_ih: Any, w_hh: Any, bias: Any = None, state: Any = None) -> tuple[Any, tuple[Any, Any]]:
+    """An LSTM layer on `x` of shape (tokens, batch, features). It returns every step's h, and the last (h, c).
+
+    The weights are `torch.nn.LSTM`'s: (4 * hidden, features) and (4 * hidden, hidden), with the gates in the order
+    input, forget, candidate, output. `bias` is the sum of torch's two. `state` is (h, c), each (batch, hidden).
+    """
+    operands = (x, w_ih, w_hh, bias, *lstm_state(state))
+    if isinstance(w_ih, Weights) or isinstance(w_hh, Weights):
+        raise TypeError("lstm takes its weights as arrays and packs them itself: pass `weights.unpack()`")
+    if any(map(is_tensor, operands)):
+        import matloom.torch.lstm
+
+        return matloom.torch.lstm.lstm(*operands)
+    arrays = [
+        *map(np.asarray, operands[:3]),
+        *(each if each is None else np.asarray(each) for each in operands[3:]),
+    ]
+    key = tuple([each if each is None else (each.shape, each.strides, each.dtype) for each in arrays])
+    shape, dtype, forward = _calls.get(key) or remember(_calls, key, _prepare(arrays))
+    y, h, c = np.empty(shape, dtype), np.empty(shape[1:], dtype), np.empty(shape[1:], dtype)
+    if forward:
+        forward(*arrays, y, h, c)
+    return y, (h, c)
+
+
+def _prepare(arrays: list[Any]) -> tuple[tuple[int, ...], np.dtype, Forward | None]:
+    shape = lstm_shape(*(getattr(each, "shape", None) for each in arrays))
+    check_floats(
+        "lstm",
+        **{name: getattr(each, "dtype", None) for name, each in zip(Problem._fields, arrays, strict=False)},
+    )
+    dtype, element = float_result(arrays[0].dtype)
+    if 0 in shape[1:]:
+        return shape, dtype, None
+    layouts: list[Any] = [each if each is None else layout_of(each) for each in arrays]
+    return shape, dtype, Forward(Problem(*layouts, element), threads.workers())

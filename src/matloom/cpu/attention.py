@@ -1,0 +1,145 @@
+"""Attention's forward pass: keys and values are packed for many rows, and read where they lie for a few."""
+
+from typing import Any
+
+import numpy as np
+
+from matloom.cpu import host, native, paths, threads
+from matloom.cpu.attention_plan import Plan, Problem, T
+from matloom.cpu.kernels import arithmetic as arithmetics
+from matloom.cpu.kernels.attention import RUN, Settings, emit_attention
+from matloom.cpu.kernels.epilogue import Epilogue, Placement, emit_epilogue
+from matloom.cpu.kernels.readers import in_place
+from matloom.cpu.kernels.records import Rows
+from matloom.cpu.kernels.softmax import emit_softmax
+from matloom.cpu.kernels.tiles import Tiling, Walk, emit_tiles
+from matloom.cpu.matmul import LONG_CYCLES
+from matloom.cpu.plugs import CYCLES_PER_THREAD, WHOLE, Appendix, Scratch, chain_to, dots_in_order, row_packer
+from matloom.cpu.schedule import Kernel, ceil_divide, even_block, round_up
+from matloom.cpu.targets import Target, current
+from matloom.cpu.threads import Stage, Workers
+
+_STRIP = 12  # Rows whose scores stay in the first-level cache from one product to the next.
+_TASK_ROWS = 384  # Each task packs the keys and values anew.
+_DECODING_ROWS = 16
+_SEGMENTED_ROWS = 96
+_SEGMENT_KEYS = 512  # At least.
+_ENOUGH_TASKS = 64
+
+
+class Forward(Plan):
+    """`forward(tail, q, k, v, mask, out, statistics)`, on arrays or addresses, for a result that is not empty."""
+
+    def __init__(self, problem: Problem, workers: Workers, target: Target | None = None) -> None:
+        super().__init__(problem, target or current())
+        self.workers, self.rows, self._run = workers, self.queries * self.shared, threads.runner()
+        self.decodes = self.rows <= T.get("dr", _DECODING_ROWS) and all(
+            each.strides[-1] == each.element.size for each in (problem.k, problem.v)
+        )
+        self._jobs: dict[int, tuple[bytes, int]] = {}
+        self._settings, self._appendix, self._scratch = self._lay_out()
+
+    def __call__(self, tail: tuple[int, ...], *operands: Any) -> None:
+        grade = tail[0].bit_length()
+        job, partial_bytes = self._jobs.get(grade) or self._jobs.setdefault(grade, self._job(1 << grade >> 1))
+        self._run(
+            job + self.pack_tail(*tail),
+            *operands,
+            np.empty(partial_bytes, np.uint8) if partial_bytes else None,
+        )
+
+    def _job(self, keys: int) -> tuple[bytes, int]:
+        """For so many keys or up to twice as many: the job without its tail, and the bytes of its partial results."""
+        segments = 1
+        if self.rows <= _SEGMENTED_ROWS:
+            segments = max(1, min(keys // _SEGMENT_KEYS, _ENOUGH_TASKS // self.items))
+        tasks = self.items * ceil_divide(self.queries, self._settings.geometry.token_block) * segments
+        cycles = self.cycles_per_key * (keys + 8)
+        stage = Stage(
+            native.address(emit_attention, self.target, self.total),
+            (self._settings._replace(segments=segments), self._appendix.words),
+            tasks,
+            self._scratch.bytes,
+            threads=int(cycles / CYCLES_PER_THREAD),
+            steps=1 + (segments > 1),
+        )
+        partials = tasks * self.rows * (round_up(self.value_width, RUN) + RUN) * (segments > 1)
+        return threads.job([stage], self.workers, is_long=cycles > LONG_CYCLES), partials * self.total.size
+
+    def _token_block(self) -> int:
+        if self.rows <= _SEGMENTED_ROWS:
+            return self.queries
+        rows, count = T.get("rows", _TASK_ROWS), self.workers.threads
+        if count > 1:
+            rows = min(rows, max(_SEGMENTED_ROWS // 2, self.items * self.rows // (4 * count)))
+        return even_block(self.queries, rows // self.shared, self.token_unit(T.get("strip", _STRIP)))
+
+    def _in_place(self, queries: Rows, scores: Rows, totals: Rows) -> tuple[Kernel, Kernel]:
+        """Multipliers that read keys and values once, in order, and ask for them ahead of time."""
+        target, k, v = self.target, self.problem.k, self.problem.v
+        score = dots_in_order(target, self.plain, k, self.rows, queries.stride, scores.stride)
+        reader, depth = in_place(chain_to(v.element, self.total), self.plain), T.get("vd", 32)
+        shape = paths.tile_shape(target, self.rows)
+        while shape[1] > 1 and shape[1] * target.lanes(self.plain.word) > self.value_width:
+            shape = shape[0], shape[1] // 2
+        step = v.strides[-2]
+        walk = Walk(
+            scores.stride,
+            totals.stride,
+            reader.width * v.element.size,
+            step,
+            0,
+            WHOLE,
+            depth,
+            T.get("va", 1) * depth * step,
+            0,
+            step,
+        )
+        if step == self.value_width * v.element.size and T.get("lin", 1):
+            # Between them the tiles ask for the next chunk from end to end, which memory serves twice as fast.
+            tile_bytes = shape[1] * target.lanes(self.plain.word) * v.element.size
+            walk = walk._replace(pace=tile_bytes, sweep=(depth - 1) * v.element.size)
+        return score, Kernel(emit_tiles, (Tiling(self.plain, reader, *shape, streams="rows"),), walk)
+
+    def _lay_out(self) -> tuple[Settings, Appendix, Scratch]:
+        q, k, v, _, out = self.problem[:5]
+        appendix, scratch = Appendix(self.target, Settings), Scratch(self.total.size)
+        token_block, arithmetic = self._token_block(), self.plain
+        if self.decodes:
+            strip, key_block = self.rows, T.get("dk", 256)
+        else:
+            # Packed keys and values take a quarter of the second-level cache.
+            room = host.caches().l2 // 4 // (max(self.width + self.value_width, 1) * self.total.size)
+            strip, key_block = (
+                T.get("strip", _STRIP),
+                T.get("kb", min(max(room - room % 64, 128), paths.CHUNK)),
+            )
+            if self.total.size == 4:
+                arithmetic = arithmetics.densest(self.target, q.element, k.element, self.total)
+        queries, totals = (
+            scratch.rows(token_block * self.shared, each) for each in (self.width, self.value_width)
+        )
+        scores, keys, values = scratch.rows(strip, key_block), Rows(0, 0), Rows(0, 0)
+        if self.decodes:
+            pack_keys = pack_values = None
+            score, mix = self._in_place(queries, scores, totals)
+        else:
+            keys, values = scratch.panels(key_block, self.width), scratch.panels(self.value_width, key_block)
+            pack_keys, pack_values = row_packer(k, arithmetic, is_right=True), self.depth_packer(v)
+            score = self.tiles(arithmetic, queries, keys, scores.stride)
+            mix = self.tiles(self.plain, scores, values, totals.stride)
+        placement = Placement(self.shared * totals.stride, out.strides[-2], out.element.size, 0, 0)
+        kernels = (
+            row_packer(q, arithmetic),
+            pack_keys,
+            pack_values,
+            score,
+            self.strip_kernel(emit_softmax, scores, totals),
+            mix,
+            Kernel(
+                emit_epilogue, (Epilogue((self.total, out.element, out.element), adjacent=True),), placement
+            ),
+        )
+        plugs = [appendix.plug(kernel) for kernel in kernels]
+        geometry = self.geometry(appendix, scratch, token_block, key_block, strip)
+        return Settings._make([geometry, 1, *plugs, queries, keys, values, scores, totals]), appendix, scratch
