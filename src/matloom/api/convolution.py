@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from importlib import import_module
 from typing import Any, Literal
 
 import numpy as np
@@ -20,7 +19,9 @@ _Prepared = tuple[Callable[[], ndarray], Callable[..., None]]
 
 
 def _torch_side() -> Any:
-    return import_module("matloom.torch.images")
+    from matloom.torch import images
+
+    return images
 
 
 def conv2d(

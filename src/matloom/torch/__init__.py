@@ -10,6 +10,7 @@ except ModuleNotFoundError as error:
 # Modules that register swaps or overrides are imported here.
 from matloom.torch import aten as aten
 from matloom.torch import functional as functional
+from matloom.torch import images as images
 from matloom.torch import lstm as lstm
 from matloom.torch import sdpa as sdpa
 from matloom.torch import transformer as transformer
