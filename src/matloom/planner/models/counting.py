@@ -123,8 +123,8 @@ def _variant(kind: str, family: Family, config: Config, outer_type: str) -> tupl
             "num_experts": config.size("ffn_config.moe_num_experts"),
             "num_experts_per_tok": config.size("ffn_config.moe_top_k"),
         }
-    if kind == "gpt_neo" and (layers := config.listed("attention_layers")):
-        return family, {"layer_types": [f"{'sliding' if k == 'local' else 'full'}_attention" for k in layers]}
+    if kind == "gpt_neo" and (kinds := config.listed("attention_layers")):
+        return family, {"layer_types": [f"{'sliding' if k == 'local' else 'full'}_attention" for k in kinds]}
     return family, {}
 
 
