@@ -13,7 +13,7 @@ from matloom import shapes
 from matloom.cpu.kernels.convert import can_cast
 from matloom.formats import Weights
 from matloom.torch.bridge import ELEMENTS, FLOAT8S, FLOATS, INTEGERS, autocast_dtype
-from matloom.torch.operators import is_plain
+from matloom.torch.operators import is_plain, needs_grad
 from matloom.torch.packed import PACKED_LINEAR, Packed, apply_parts
 from matloom.torch.products import LINEAR, MATMUL, apply_layer, multiply
 
@@ -47,14 +47,10 @@ def _autocast(first: Tensor, second: Tensor, third: Tensor | None = None) -> tor
     return dtype if third is None or autocast_dtype(third) is not None else None
 
 
-def _needs_grad(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
-
-
 def _check_out(operation: str, out: Any, dtype: torch.dtype, *operands: Tensor | None) -> None:
     if not isinstance(out, Tensor):
         raise TypeError(f"{operation}: with tensors, out must be a tensor, not {type(out).__name__}")
-    if _needs_grad(out, *operands):
+    if needs_grad(out, *operands):
         raise RuntimeError(
             f"{operation}(): functions with out=... arguments don't support automatic differentiation, "
             "but one of the arguments requires grad."
@@ -244,7 +240,7 @@ def linear(
         raise TypeError(f"linear: the result must have a float dtype, not {dtype}")
     if out is not None:
         _check_out("linear", out, dtype, x, live, bias)
-    if dtype in FLOATS and (activation is None or not _needs_grad(x, live, bias)):
+    if dtype in FLOATS and (activation is None or not needs_grad(x, live, bias)):
         result = _fused(x, w, bias, activation, cast, dtype, input_format, out)
     elif not x.is_floating_point():
         result = _fused(x, w, bias, activation, cast, dtype, input_format, None)

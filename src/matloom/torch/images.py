@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from matloom import image_shapes, shapes
-from matloom.image_shapes import Sliding
 from matloom.torch.bridge import FLOATS, autocast_dtype
 from matloom.torch.convolution import CONV2D, POOL2D, flat
-from matloom.torch.functional import _ACTIVATIONS, _needs_grad
+from matloom.torch.functional import _ACTIVATIONS
+from matloom.torch.operators import needs_grad
 from matloom.torch.registry import Swap
 
 
@@ -53,7 +53,7 @@ def conv2d(
         return _ACTIVATIONS[activation](
             functional.conv2d(x, w, bias, sliding.stride, padding, sliding.dilation, groups)
         )
-    if activation is not None and _needs_grad(x, w, bias):  # That needs the sums from before the activation.
+    if activation is not None and needs_grad(x, w, bias):  # That needs the sums from before the activation.
         return _ACTIVATIONS[activation](_batched(call, x, w, bias, flat(sliding), int(groups), None))
     return _batched(call, x, w, bias, flat(sliding), int(groups), activation)
 

@@ -9,6 +9,7 @@ from torch.nn import functional
 from matloom.torch.dense import Dense
 from matloom.torch.functional import dense_linear, matmul
 from matloom.torch.registry import Swap
+from matloom.torch.sdpa import scaled_dot_product_attention
 
 
 def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
@@ -60,7 +61,7 @@ class MultiheadAttention(Swap, replaces=["torch.nn.modules.activation.MultiheadA
             weights = weights.mean(1) if average_attn_weights else weights
             weights = weights if query.ndim == 3 else weights.squeeze(0)
         else:
-            mixed = functional.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal)
+            mixed = scaled_dot_product_attention(q, k, v, mask, dropout, is_causal)
         return self._output(mixed, query.ndim == 3), weights
 
     def _takes(self: Any, query: Tensor, key: Tensor, value: Tensor, padding: Any, mask: Any) -> bool:
