@@ -272,6 +272,21 @@ def test_integers_do_not_pass_through_floats():
     assert matmul(np.array([[2**53 + 1]]), np.array([[1]]))[0, 0] == 9007199254740993
 
 
+@pytest.mark.parametrize("dtype", [np.int32, np.int64, np.uint64])
+def test_small_wide_integers_stay_exact_at_each_bound(dtype):
+    for bits, depth in itertools.product((3, 12, 13, 15, 16, 23, 24, 25), (31, 32, 33, 128)):
+        for extreme in (-(2**bits), 2**bits - 1, 2**bits):
+            a, b = (
+                np.full((2, 50, depth), extreme).astype(dtype),
+                np.full((depth + 1, 50), extreme).astype(dtype),
+            )
+            a[..., -1] = b[0] = 1
+            assert_like_numpy(a, b[:-1])
+    a, b = np.ones((50, 60), dtype), np.ones((70, 60), dtype)[:, 5:].T
+    b[-1, -1] = 2**30 + 1
+    assert_like_numpy(a[:, 5:], b)
+
+
 def test_dtype_casts_the_operands_and_out_only_the_result():
     a, ones = np.float32([1 + 2**-11, -1]), np.float32([1, 1])
     assert matmul(a, ones, dtype=np.float16) == 0

@@ -8,7 +8,7 @@ import numpy as np
 from matloom import shapes
 from matloom.api.arrays import check_floats, layout_of, torch_side
 from matloom.api.matmul import array_product, loop_dtype, overrides
-from matloom.cpu import linear, matmul, targets, threads
+from matloom.cpu import integers, linear, matmul, targets, threads
 from matloom.cpu.kernels.convert import element_of
 from matloom.cpu.product import Layout
 from matloom.cpu.schedule import Schedule
@@ -51,6 +51,9 @@ def _describe(schedule: Schedule) -> Explanation:
     notes += ["computes the transposed product"] * product.is_transposed
     notes += [f"a stack of {product.items}"] * (product.items > 1)
     notes += [f"sums the depth in {schedule.parts} parts"] * (schedule.parts > 1)
+    notes += ["takes int16 or float64 instead where the numbers are small enough"] * bool(
+        integers.operand_lines(product)
+    )
     notes += ["emulated: this processor lacks the target's instructions"] * target.emulated
     sizes = (product.rows, product.depth, product.columns)
     rows, depth, columns = map(min, schedule.block, sizes)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from matloom.cpu import paths, threads
+from matloom.cpu import integers, paths, threads
 from matloom.cpu.kernels.driver import Operands
 from matloom.cpu.product import Layout, Matrix, Product, merge_axes
 from matloom.cpu.schedule import Path, Schedule, ceil_divide, even_share
@@ -87,8 +87,14 @@ def prepare(product: Product, workers: Workers, target: Target | None = None) ->
     """
     if 0 in (product.rows, product.columns, product.items):
         return lambda a, b, out, bias: None
-    target = target or current()
-    return _prepared(target, schedules(target, product, workers.threads), workers)
+    chosen = target or current()
+
+    def as_it_is(product: Product) -> Callable[..., None]:
+        return _prepared(chosen, schedules(chosen, product, workers.threads), workers)
+
+    if lines := integers.operand_lines(product):
+        return integers.narrowing(chosen, product, lines, as_it_is)
+    return as_it_is(product)
 
 
 def prepare_path(target: Target, product: Product, path: Path, workers: Workers) -> Callable[..., None]:

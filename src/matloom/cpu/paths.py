@@ -1,6 +1,7 @@
 """The ways to multiply strided matrices, each with a rough cost in cycles. The cheapest is taken."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from matloom.cpu import host
 from matloom.cpu.kernels import arithmetic as arithmetics
@@ -31,14 +32,15 @@ ROW_BLOCK = 48  # Whole tiles, and whole vectors of rows, on every target.
 _LATENCY = 4.5  # Cycles from one multiply-add to the next that needs its result.
 _SKINNY_ROWS = 32
 _CALL_CYCLES = 60
+_TILE_CYCLES = 25
+_PARTIAL_STORE_CYCLES = 12
 
 T = {
-    "skinny_depth": 8,
-    "skinny_depth2": 16,
+    "skinny_depth": 16,
+    "st": 1,
     "ahead": 256,
     "nc": 2,
-    "direct": 0,
-    "dot_ahead": 512,
+    "tp": 6,
     "w_ahead": 1024,
     "widen": 36,
     "w_l2": 3,
@@ -56,6 +58,11 @@ def _chain(matrix: Matrix, loop: Element) -> tuple[Element, ...]:
     return (matrix.element,) if matrix.element == loop else (matrix.element, loop)
 
 
+def _crowding(stride: int) -> int:
+    """How many times smaller the caches seem to lines this far apart, which all fall into a few of their sets."""
+    return max(1, min(stride & -stride, 4096) // 256)
+
+
 def fetch_cycles(size: int) -> float:
     """To read so many bytes from the nearest cache that holds them."""
     caches = host.caches()
@@ -67,11 +74,13 @@ def fetch_cycles(size: int) -> float:
 def tile_cycles(rows: int, steps: int, vectors: int, shape: tuple[int, int], widening: float = 0) -> float:
     """To multiply `rows` by `vectors` in tiles of `shape`, if `widening` a vector takes so many operations."""
     strips = ceil_divide(rows, shape[0])
-    height = rows / strips
-    cycles = 0.0
-    for tiles, width in ((vectors // shape[1], shape[1]), (vectors % shape[1], 1)):
-        cycles += tiles * (steps * max(_LATENCY, (height + widening) * width / 2) + 15 + height * width)
-    return strips * cycles
+    height, cycles = rows / strips, 0.0
+    for width in (shape[1], 2, 1) if shape[0] <= 2 else (shape[1], 1):
+        tiles, vectors = divmod(vectors, width)
+        cycles += tiles * (
+            steps * max(_LATENCY, (height + widening) * width / 2) + _TILE_CYCLES + height * width
+        )
+    return strips * (cycles + _TILE_CYCLES)
 
 
 def packer(
@@ -99,8 +108,9 @@ def packer(
     whole = (lines - lines % lanes if is_transposed else lines) * (length // lanes)
     ragged = (round_up(lines, lanes) if is_transposed else lines) * ceil_divide(length, lanes) - whole
     cycles = (
-        (whole + ragged) * (3 if is_transposed else 1.5)
-        + 5 * ragged
+        (whole + ragged) * (4.5 if is_transposed else 2)
+        + 8 * ragged
+        + 4 * lines
         + (0 if adjacent else 1.2 * count * depth)
     )
     kernel = Kernel(emit_packer, (spec,), Strides(matrix.row, matrix.column))
@@ -110,16 +120,34 @@ def packer(
 def with_left(path: Path, target: Target, product: Product, padding: int = 1) -> Path:
     """Add how the left operand is read: where it lies if it can be, or else packed."""
     left, arithmetic, words = product.left, path.arithmetic, ceil_divide(path.block[1], path.arithmetic.run)
-    lies_ready = (left.column == left.element.size or product.depth == 1) and is_ready(
-        _chain(left, product.loop), arithmetic.left
-    )
-    # Rows a multiple of 2 KiB apart compete for the same few places in the cache, which hurts once they are reused.
-    collides = left.row % 2048 == 0 and product.rows > 4 and product.columns > 8 * path.tile[1]
-    if T["direct"]:
-        collides = T["direct"] < 0
-    if lies_ready and product.depth % (arithmetic.run * padding) == 0 and not collides:
-        cycles = fetch_cycles(product.rows * product.depth * left.element.size)
-        return path._replace(cycles=path.cycles._replace(left=cycles))
+    size, passes = left.element.size, product.columns / path.tile[1]
+    if (
+        is_ready(_chain(left, product.loop), arithmetic.left)
+        and product.depth % (arithmetic.run * padding) == 0
+    ):
+        unpacked = path._replace(
+            cycles=path.cycles._replace(left=fetch_cycles(product.rows * product.depth * size))
+        )
+        # Rows a multiple of 2 KiB apart compete for a few places in the cache, which hurts once they are reused.
+        if (left.column == size or product.depth == 1) and (
+            left.row % 2048 or product.rows <= 4 or passes <= 8
+        ):
+            return unpacked
+        tiling = path.multiply.spec[0]
+        is_plain = (
+            isinstance(tiling, Tiling) and arithmetic.run == tiling.reader.words == 1 and not tiling.streams
+        )
+        fits = product.rows * product.depth * size * _crowding(left.column) <= host.caches().l2 // 2
+        if (
+            is_plain
+            and left.row == size
+            and left.column
+            and passes <= (16 if fits else T["tp"] / _crowding(left.column))
+        ):
+            walk = Walk(*path.multiply.settings)._replace(left_step=left.column)
+            return unpacked._replace(
+                multiply=Kernel(emit_tiles, (replace(tiling, is_left_transposed=True),), walk)
+            )
     kernel, cycles = packer(
         target, left, product.rows, product.depth, product.loop, arithmetic, is_right=False, padding=padding
     )
@@ -185,12 +213,13 @@ def _unpacked(target: Target, product: Product) -> Path | None:
     cycles = tile_cycles(product.rows, product.depth, vectors, shape, widening) * (
         2 if product.loop.size < 4 and not product.loop.is_float else 1
     )
+    if product.columns < lanes:
+        cycles *= 1.5
     total_bytes = product.depth * product.columns * size
     walk = Walk(
         0, 0, reader.width * size, right.row, 0, span=1 << 40, chunk=depth_block(product.depth, arithmetic)
     )
-    # Rows a multiple of 512 bytes apart use an eighth of the cache, or less.
-    crowding = max(1, min(right.row & -right.row, 4096) // 256)
+    crowding, streams = _crowding(right.row), None
     is_narrow = vectors <= shape[1] and abs(right.row) <= 4 * LINE
     if total_bytes * crowding <= host.caches().l2 // 4 or is_narrow:
         if total_bytes > host.caches().l1:
@@ -198,7 +227,8 @@ def _unpacked(target: Target, product: Product) -> Path | None:
         name, block = "small", (ROW_BLOCK, walk.chunk, 1024)
     elif product.rows <= _SKINNY_ROWS:
         # A few of its rows at a time, from end to end, is the order in which memory is fastest.
-        depth = T["skinny_depth"] if product.rows <= 2 else T["skinny_depth2"]
+        depth = 8 if product.rows <= 2 and crowding >= 8 else T["skinny_depth"]
+        streams = "rows" if total_bytes > host.caches().l2 * T["st"] else None
         walk = walk._replace(
             span=width if product.rows > shape[0] else walk.span,
             chunk=depth,
@@ -209,13 +239,11 @@ def _unpacked(target: Target, product: Product) -> Path | None:
             "skinny",
             (_SKINNY_ROWS + 4, depth, host.caches().l2 // 4 // (product.rows * arithmetic.word.size)),
         )
-        cycles *= 1.3
+        cycles = tile_cycles(product.rows, depth, vectors, shape, widening) * product.depth / depth * 1.15
     else:
         return None
     fetch = fetch_cycles(total_bytes)
-    multiply = Kernel(
-        emit_tiles, (Tiling(arithmetic, reader, *shape, streams="rows" if name == "skinny" else None),), walk
-    )
+    multiply = Kernel(emit_tiles, (Tiling(arithmetic, reader, *shape, streams),), walk)
     return Path(
         name,
         arithmetic,
@@ -247,7 +275,8 @@ def _dots(target: Target, product: Product, arithmetic: Arithmetic) -> Path:
         product.depth, max(chunk, host.caches().l2 // 2 // (block_rows * arithmetic.left.size)), LINE
     )
     chunk = even_block(depth, chunk, LINE)
-    ahead = chunk * right.element.size
+    is_far = product.items * product.depth * product.columns * right.element.size > host.caches().l2
+    ahead = chunk * right.element.size * is_far
     walk = Walk(
         0,
         0,
@@ -257,7 +286,7 @@ def _dots(target: Target, product: Product, arithmetic: Arithmetic) -> Path:
         0,
         chunk,
         ahead,
-        pace=ceil_divide(LINE * right.element.size, ceil_divide(block_rows, rows)),
+        pace=ceil_divide(LINE * right.element.size, ceil_divide(block_rows, rows)) * is_far,
     )
     fetch = fetch_cycles(product.depth * product.columns * right.element.size)
     multiply = Kernel(emit_dots, (Dots(arithmetic, chain, rows, columns),), walk)
@@ -285,6 +314,8 @@ def _ways(target: Target, product: Product) -> Iterator[Path | None]:
 def with_output(path: Path, target: Target, product: Product) -> Path:
     """Add the cycles to call the kernels, and to get the sums into `out`."""
     out, total, cycles = product.out, path.arithmetic.total, 2.0 * _CALL_CYCLES
+    if product.columns % min(target.lanes(total.storage), path.tile[1]):
+        cycles += product.rows * ceil_divide(product.depth, path.block[1]) * _PARTIAL_STORE_CYCLES
     if out.column != out.element.size and product.columns > 1:
         cycles += product.rows * (product.columns * (2 if abs(out.column) < 1024 else 5) + 10)
     elif not sums_go_to_out(product, total) or product.bias or product.activation:

@@ -83,7 +83,9 @@ def odd_lines(size: int) -> int:
 def sums_go_to_out(product: Product, total: Any) -> bool:
     """Whether tiles can keep their sums in `out` itself."""
     out, result = product.out, product.result
-    same = out.element == result and (result == total or (result.size == total.size and "int" in result.name))
+    same = out.element == result and (
+        result == total or (result.size == total.size and "int" in result.name and not total.is_float)
+    )
     return same and (out.column == total.size or product.columns == 1)
 
 
@@ -222,7 +224,7 @@ class Schedule:
             left=left,
             right=right,
             sums=sums,
-            left_size=product.left.element.size,
+            left_step=product.left.column,
             sum_size=total_size,
             part_stride=product.items * product.rows * product.columns * total_size,
         )

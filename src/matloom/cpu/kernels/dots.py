@@ -10,7 +10,8 @@ from matloom.cpu.kernels import ENTRY
 from matloom.cpu.kernels.access import LINE, load
 from matloom.cpu.kernels.arithmetic import Arithmetic
 from matloom.cpu.kernels.convert import Element, cast
-from matloom.cpu.kernels.tiles import MULTIPLIER, Walk, deposit, row_tiles
+from matloom.cpu.kernels.deposit import Edge, deposit
+from matloom.cpu.kernels.tiles import MULTIPLIER, Walk, row_tiles
 from matloom.cpu.targets import Target
 from matloom.jit import I64, Builder, Pointer, Value, vectors
 
@@ -98,6 +99,7 @@ def emit_dots(code: Builder, target: Target, spec: Dots) -> None:
         right = right.pointer(spec.chain[0].storage).offset(column * walk.panel_stride) + start
         with code.loop(0, columns, spec.columns) as first:
             count = code.minimum(columns - first, spec.columns)
+            edge = Edge(count, code.constant(I64, 0), count == spec.columns)
             # Past the last column, that column is read again.
             tops = [
                 right.offset((first + code.minimum(j, count - 1)) * walk.panel_stride)
@@ -106,12 +108,9 @@ def emit_dots(code: Builder, target: Target, spec: Dots) -> None:
             with code.loop(0, code.maximum(depth, 1), walk.chunk) as offset:
                 length = code.minimum(walk.chunk, depth - offset)
                 # The last chunk looks ahead to the next columns' first.
-                is_last = offset + walk.chunk >= depth
-                ahead = code.select(
-                    is_last,
-                    walk.panel_stride * spec.columns + walk.turn - offset * spec.chain[0].size,
-                    walk.ahead,
-                )
+                turns = (offset + walk.chunk >= depth) & (walk.ahead != 0)
+                following = code.minimum(columns - first - count, spec.columns) * walk.panel_stride
+                ahead = code.select(turns, following - offset * spec.chain[0].size, walk.ahead)
                 for number, row, height in row_tiles(code, rows, spec.rows):
                     own = [left.offset((row + i) * walk.left_stride) + offset for i in range(height)]
                     lead = ahead + number * (walk.pace * length >> 6)
@@ -127,5 +126,5 @@ def emit_dots(code: Builder, target: Target, spec: Dots) -> None:
                         corner,
                         walk.sums_stride,
                         joins,
-                        count,
+                        edge,
                     )

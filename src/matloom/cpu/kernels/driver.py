@@ -73,7 +73,7 @@ class Settings(NamedTuple):
     left: Buffer  # Without a packer, `stride` is that of the operand's own rows.
     right: Buffer
     sums: Buffer  # With an offset of −1 the sums are in `out`, and `stride` is that of its rows.
-    left_size: Any  # Bytes per element of a left operand that is not packed, and of the sums.
+    left_step: Any  # Bytes from one depth to the next in a left operand that is not packed.
     sum_size: Any
     part_stride: Any  # Each share of the depth has an `out` of its own, this many bytes on.
 
@@ -158,7 +158,7 @@ def emit_driver(code: Builder, target: object) -> None:
                                 packed,
                                 buffer.stride,
                             )
-                        own_rows = left + row * buffer.stride + start * settings.left_size
+                        own_rows = left + row * buffer.stride + start * settings.left_step
 
                         buffer = settings.sums
                         kept = (

@@ -69,7 +69,7 @@ class _Packer:
         at = self.source.offset(line * self.line_stride)
         at = at + position if self.gap is None else at.offset(position * self.gap)
         if count is None:
-            at.offset(self.line_stride * max(_LINES_AHEAD, self.lanes)).prefetch(2)
+            at.offset(self.ahead).prefetch(2)
         stored = load(self.code, self.target, at, lanes, count, self.gap)
         packed = spec.arithmetic.right if spec.is_right else spec.arithmetic.left
         return cast(self.code, self.target, stored, *spec.chain, packed)
@@ -106,7 +106,11 @@ class _Packer:
         (lines, whole_lines), (positions, whole_positions) = (
             extents if self.spec.along_depth else extents[::-1]
         )
+        distance = max(_LINES_AHEAD, self.lanes)
         with code.loop(0, lines, height) as line:
+            # Not past the last line: asking for a page that is not mapped is slow.
+            own_lines = distance * (1 if self.spec.along_depth else self.run)
+            self.ahead = code.select(line + height + distance <= lines, self.line_stride * own_lines, 0)
             whole = code.select(line + height <= whole_lines, whole_positions & -self.lanes, 0)
             with code.loop(0, whole, self.lanes) as position:
                 yield line, position, True

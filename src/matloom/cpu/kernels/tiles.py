@@ -7,13 +7,13 @@ docs/architecture.md has the whole contract.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import accumulate
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from matloom.cpu.kernels import ENTRY
-from matloom.cpu.kernels.access import LINE, load, store
+from matloom.cpu.kernels.access import LINE, load
 from matloom.cpu.kernels.arithmetic import SIGN_BITS, Arithmetic
+from matloom.cpu.kernels.deposit import Edge, deposit
 from matloom.cpu.kernels.readers import Cursor, Reader
 from matloom.cpu.targets import Target
 from matloom.jit import I64, PTR, Builder, Operand, Pointer, Value, Variable, vectors
@@ -41,6 +41,7 @@ class Walk(NamedTuple):
     pace: Any = 0
     turn: Any = 0  # If set, bytes to the next span, whose start is what the last chunk asks for.
     sweep: Any = 0  # A tile asks this many bytes further for each column before it.
+    left_step: Any = 0  # From one depth to the next, for a tiling that `is_left_transposed`.
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,8 @@ class Tiling:
     vectors: int
     # If the right operand comes from memory and not from a cache, which of its parts are contiguous.
     streams: Literal["rows", "panels"] | None = None
+    # Whether the left operand's rows are adjacent, and not its depths.
+    is_left_transposed: bool = field(default=False, kw_only=True)
 
     @property
     def step_depth(self) -> int:
@@ -102,47 +105,6 @@ def row_tiles(code: Builder, rows: Value, most: int) -> Iterator[tuple[Value, Va
         number.value += 1
 
 
-def deposit(
-    code: Builder,
-    target: Target,
-    arithmetic: Arithmetic,
-    totals: list[list[Value]],
-    corner: Pointer,
-    stride: Value,
-    adds: Value,
-    count: Value | None,
-) -> None:
-    """Store a tile's totals, or if `adds` add them to what is there. With a `count`, only so many columns."""
-    lanes = totals[0][0].type.lanes
-
-    def write(cells: list[tuple[Pointer, Value]], count: Value | None) -> None:
-        results = [code.variable(total.type, total) for _, total in cells]
-        with code.when(adds):
-            for (at, total), result in zip(cells, results, strict=True):
-                result.value = arithmetic.combine(total, load(code, target, at, lanes, count))
-        for (at, _), result in zip(cells, results, strict=True):
-            store(code, target, at, result.value, count)
-
-    for is_whole in [True] if count is None else code.either(count == lanes):
-        if is_whole:
-            rows = accumulate([stride] * (len(totals) - 1), Pointer.offset, initial=corner)
-            write(
-                [
-                    (at + j * lanes, total)
-                    for at, row in zip(rows, totals, strict=True)
-                    for j, total in enumerate(row)
-                ],
-                None,
-            )
-            continue
-        # A loop, since partial stores are long.
-        room = code.buffer(corner.element, len(totals) * lanes)
-        for i, (total,) in enumerate(totals):
-            room[i * lanes] = total
-        with code.loop(len(totals)) as row_number:
-            write([(corner.offset(row_number * stride), room.vector(row_number * lanes, lanes))], count)
-
-
 class _Multiplier:
     def __init__(self, code: Builder, target: Target, tiling: Tiling, arguments: list[Any]) -> None:
         settings, self.left, self.right, self.scales, sums, *extents = arguments
@@ -150,6 +112,7 @@ class _Multiplier:
         self.code, self.target, self.tiling, self.walk = code, target, tiling, settings.fields(Walk)
         self.sums = sums.pointer(tiling.arithmetic.total.storage)
         self.lanes = target.lanes(self.sums.element)
+        self.left_step = self.walk.left_step if tiling.is_left_transposed else tiling.left_step_bytes
 
     def block(self) -> None:
         code, walk, tiling = self.code, self.walk, self.tiling
@@ -167,18 +130,23 @@ class _Multiplier:
 
     def strip(self, height: int, first: Value, last: Value) -> None:
         """One row of tiles."""
-        code, tiling, width = self.code, self.tiling, self.tiling.vectors * self.lanes
-        top = (
-            self.left
-            + self.row * self.walk.left_stride
-            + self.offset // tiling.step_depth * tiling.left_step_bytes
-        )
-        left = [code.opaque(top + self.walk.left_stride * i) for i in range(height)]
+        code, tiling, stride = self.code, self.tiling, self.walk.left_stride
+        top = code.opaque(self.left + self.row * stride + self.offset // tiling.step_depth * self.left_step)
+        if tiling.is_left_transposed:
+            left = [top + tiling.arithmetic.word.size * i for i in range(height)]
+        else:
+            left = [code.opaque(top + stride * i) for i in range(height)]
         starts = [self.excess(row) if tiling.arithmetic.biased else 0 for row in left]
-        edge = last - (last - first & width - 1)
-        with code.loop(first, edge, width) as column:
-            self.tile(left, starts, column, tiling.vectors, None)
-        with code.loop(edge, last, self.lanes) as column:
+        # A low tile of one vector waits on itself, so there are sizes in between.
+        for width in (
+            tiling.vectors,
+            *(each for each in (4, 2) if each < tiling.vectors and tiling.rows <= 2),
+        ):
+            edge = last - (last - first & width * self.lanes - 1)
+            with code.loop(first, edge, width * self.lanes) as column:
+                self.tile(left, starts, column, width, None)
+            first = edge
+        with code.loop(first, last, self.lanes) as column:
             self.tile(left, starts, column, 1, code.minimum(last - column, self.lanes))
 
     def excess(self, row: Pointer) -> Value:
@@ -207,6 +175,8 @@ class _Multiplier:
             self.right, self.scales, (walk.panel_stride, walk.scales_stride), self.column + column
         )
         codes, scales = codes.offset(skipped * walk.step_stride), scales + skipped * reader.width
+        edge, readable = (None, None) if count is None else self.edge(column, count)
+        codes += -edge.first_lane if edge else 0
         panels = [codes.offset(walk.panel_stride * p) for p in range(width * lanes // taken)]
         if tiling.streams == "rows":
             panels = [(codes := code.opaque(codes)), *(codes + p * taken for p in range(1, len(panels)))]
@@ -238,8 +208,9 @@ class _Multiplier:
                     own_scales.offset(scaled.value + _SCALES_AHEAD).prefetch()
 
         def advance(steps: int, end: Value) -> None:
+            goal = end * self.left_step
             with code.repeat() as stop_if:
-                stop_if(along.value >= end * tiling.left_step_bytes)
+                stop_if(along.value == goal)
                 for step in range(steps):
                     ask(step)
                     is_known = tiling.streams == "panels"
@@ -249,32 +220,45 @@ class _Multiplier:
                         else move(reached, walk.step_stride)
                     )
                     right = [
-                        Cursor(panel.offset(at), own.offset(scaled.value), taken, count)
+                        Cursor(panel.offset(at), own.offset(scaled.value), taken, readable)
                         for panel, own in zip(panels, panel_scales, strict=True)
                     ]
-                    rows = [row + along.value + step * tiling.left_step_bytes for row in left]
+                    skip = (
+                        move(along, self.left_step)
+                        if tiling.is_left_transposed
+                        else along.value + step * self.left_step
+                    )
+                    rows = [row + skip for row in left]
                     tiling.step(code, self.target, sums, rows, right)
                     move(scaled, 2 * reader.width)
                 if tiling.streams == "panels":
                     move(reached, steps * reader.step_bytes)
                     move(wanted, steps * walk.pace)
-                move(along, steps * tiling.left_step_bytes)
+                if not tiling.is_left_transposed:
+                    move(along, steps * self.left_step)
 
         if count is None and tiling.rows > 2:
             self.prefetch(left, corner, column)
-        if len(left) == tiling.rows and count is None and reader.words <= 2:
+        if (len(left), width) == (tiling.rows, tiling.vectors) and count is None and reader.words <= 2:
             advance(_UNROLL, self.steps & -_UNROLL)
         advance(1, self.steps)
         totals = [[total.value for total in row] for row in sums]
-        deposit(
-            code,
-            self.target,
-            tiling.arithmetic,
-            totals,
-            corner,
-            walk.sums_stride,
-            self.adds | self.offset != 0,
-            count,
+        adds = self.adds | self.offset != 0
+        deposit(code, self.target, tiling.arithmetic, totals, corner, walk.sums_stride, adds, edge)
+
+    def edge(self, column: Value, count: Value) -> tuple[Edge, Value | None]:
+        """The last `count` columns, and how many lanes to read for them. Whole vectors are faster than parts.
+
+        Panels are padded, and an array's own row can be read from further back unless it is too short.
+        """
+        code, lanes = self.code, self.lanes
+        if self.tiling.streams == "panels":
+            return Edge(count, code.constant(I64, 0), count == lanes), None
+        is_row = self.walk.panel_stride == self.tiling.reader.step_bytes
+        is_short = is_row & (self.column + column + count < lanes)
+        back = code.select(is_row & ~is_short, lanes - count, 0)
+        return Edge(count, back, (count + back == lanes) & (back <= column)), code.select(
+            is_short, count, lanes
         )
 
     def prefetch(self, left: list[Pointer], corner: Pointer, column: Value) -> None:
@@ -284,7 +268,9 @@ class _Multiplier:
             for offset in (*range(0, size, LINE), size - 1):
                 corner.offset(i * walk.sums_stride + offset).prefetch()
             following = left[0] + (i + len(left)) * walk.left_stride + column * corner.element.size
-            for offset in () if self.tiling.streams else range(0, size, LINE):
+            for offset in (
+                () if self.tiling.streams or self.tiling.is_left_transposed else range(0, size, LINE)
+            ):
                 following.offset(offset).prefetch(2)
 
 

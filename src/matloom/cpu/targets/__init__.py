@@ -54,6 +54,11 @@ def _is_worthwhile(target: Target) -> bool:
 def _checked(target: Target) -> Target | None:
     """The target as this system runs it, or None with a warning if its instructions misbehave."""
     local = replace(target, machine=target.machine._replace(triple=host.TRIPLE))
+    if host.microarchitecture() == "znver1":
+        # Its masked loads take twenty cycles.
+        local = replace(
+            local, primitives={name: own for name, own in local.primitives.items() if name != "load_partial"}
+        )
     if wrong := local.primitives and disagreements(local):
         message = (
             f"matloom's {target.name} target failed its check ({', '.join(wrong)}); using the next one down"

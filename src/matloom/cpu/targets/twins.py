@@ -77,11 +77,16 @@ def _pieces(lanes: int) -> list[int]:
 def load_partial(code: Builder, source: Pointer, count: Value, lanes: int) -> Value:
     """The first `count` elements, 0 to `lanes` of them, and then zeros. Nothing else is read."""
     result = code.variable(source.element.vector(lanes), 0)
-    # A piece for each bit of the count, the last piece first, each pushed in at the front.
-    for piece in _pieces(lanes):
-        with code.when(count & piece != 0):
-            front = source.vector(count & -2 * piece, piece).shuffle(lane % piece for lane in range(lanes))
-            result.value = front.shuffle([*range(piece), *range(lanes, 2 * lanes - piece)], result.value)
+    for is_whole in code.either(count == lanes):
+        if is_whole:
+            result.value = source.vector(0, lanes)
+        # A piece for each bit of the count, the last piece first, each pushed in at the front.
+        for piece in () if is_whole else _pieces(lanes)[:-1]:
+            with code.when(count & piece != 0):
+                front = source.vector(count & -2 * piece, piece).shuffle(
+                    lane % piece for lane in range(lanes)
+                )
+                result.value = front.shuffle([*range(piece), *range(lanes, 2 * lanes - piece)], result.value)
     return result.value
 
 
