@@ -1,7 +1,7 @@
 """Every tile of every architecture compiles, fits its shared memory and uses its matrix instruction.
 
 A tile serves several formats. Each architecture takes another of them, so that all are compiled somewhere;
-with MATLOOM_TEST_EVERY_KERNEL=1, each takes them all, which lasts a quarter of an hour.
+with MATLOOM_TEST_EVERY_KERNEL=1, each takes them all, which lasts some twenty minutes.
 """
 
 # ruff: noqa: E402
@@ -36,10 +36,13 @@ SPELLINGS = {
     "bfloat16": "bf16|kind::f16",
     "float16": "[._:]f16",
     "float8_e4m3fn": "e4m3|kind::f8",
-    "float8_e5m2": "e5m2|kind::f8",
     "int8": "s8|i8",
-    "tf32": "tf32|xf32",
 }
+
+
+@pytest.fixture(autouse=True)
+def _no_line_tables(monkeypatch):
+    monkeypatch.setenv("TRITON_DISABLE_LINE_INFO", "1")
 
 
 def empty(dtype, *shape):
@@ -96,7 +99,7 @@ USES = {
     },
     "attention skinny": [(attention, 1, width, *use) for use in masks("bfloat16") for width in (128, 256)],
     "attention scalar": [
-        (attention, 4096, width, *use) for use in masks("float32") for width in (32, 128, 256)
+        (attention, 4096, width, *use) for use in masks("float32") for width in (32, 64, 128, 256)
     ],
 }
 
@@ -105,9 +108,11 @@ def configurations():
     for index, architecture in enumerate(ARCHITECTURES.values()):
         for kind in architecture.tiles:
             uses = USES[kind]
-            for make, *arguments in (
-                uses if os.getenv("MATLOOM_TEST_EVERY_KERNEL") else [uses[index % len(uses)]]
-            ):
+            if not os.getenv("MATLOOM_TEST_EVERY_KERNEL"):
+                # A masked kernel takes several times as long to compile, and has a test of its own.
+                uses = [use for use in uses if use[0] is not attention or use[-1] is None]
+                uses = [uses[index % len(uses)]]
+            for make, *arguments in uses:
                 name = "-".join(map(str, [architecture.name, kind, *arguments]))
                 yield pytest.param(architecture, kind, make, arguments, id=name)
 
@@ -154,6 +159,15 @@ def test_a_large_product_multiplies_in_its_own_format(architecture, dtype):
 )
 def test_sizes_that_triton_specializes_on(operation):
     compile_within_limits(operation, SM_90)
+
+
+def test_a_mask_fits_the_smallest_shared_memory():
+    compile_within_limits(attention(4096, 128, "float16", "float32"), ARCHITECTURES["sm_89"])
+
+
+def test_float32_beside_a_narrow_operand_is_not_multiplied_as_tf32():
+    operation = operations.linear(empty("bfloat16", 512, 512), empty("float32", 512, 512))
+    assert "tf32" not in compile_within_limits(operation, ARCHITECTURES["sm_100"])
 
 
 def test_unlisted_devices_take_a_relatives_tiles():

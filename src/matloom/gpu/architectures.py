@@ -89,7 +89,14 @@ _HOPPER_TILES = _AMPERE_TILES | {
 
 SM_90 = Architecture("sm_90", "cuda", 90, 227 * 1024, 132, _HOPPER_TILES, "flushed")
 
-SM_100 = Architecture("sm_100", "cuda", 100, 227 * 1024, 148, _HOPPER_TILES, "native")
+# With four warps, Triton multiplies float32 as TF32 here whenever one operand was widened from 16 bits.
+_BLACKWELL_TILES = _HOPPER_TILES | {
+    "matmul scalar": Tile(32, 64, 64, 2, 3),
+    "linear scalar": Tile(16, 64, 64, 2, 3),
+    "linear scalar skinny": Tile(4, 64, 128, 2, 3),
+}
+
+SM_100 = Architecture("sm_100", "cuda", 100, 227 * 1024, 148, _BLACKWELL_TILES, "native")
 
 # Its float8 is the `fnuz` kind, whose bits mean other numbers than those of e4m3fn and e5m2.
 GFX942 = Architecture(

@@ -6,7 +6,7 @@ from support.gpu import PLACE, torch
 from matloom.bench import suites, timing
 from matloom.bench.cases import Options
 from matloom.bench.checks import WrongResult
-from matloom.bench.gpu import attention, device, rungs
+from matloom.bench.gpu import device, layers, rungs
 from matloom.bench.harness import Run
 
 
@@ -52,7 +52,7 @@ def test_the_ladder_goes_on_from_the_cpu(monkeypatch):
 
 
 def test_attention_is_checked_before_it_is_timed():
-    contest = attention.contest("float16", (1, 2, 20, 16), (1, 1, 20, 16))
+    contest = layers.contest("float16", (1, 2, 20, 16), (1, 1, 20, 16))
     assert all(contest.check(entrant.call()) < 1e-3 for entrant in contest.entrants)
 
 

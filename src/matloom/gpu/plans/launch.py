@@ -83,12 +83,12 @@ class Launch:
         self.numbers = numbers
         self.constants = constants
         self.options = options | ({"num_warps": tile.warps, "num_stages": tile.stages} if tile else {})
-        self._trailing = (*numbers, *(constants[name] for name in kernel.arg_names[-len(constants) :]))
+        self._trailing: tuple[Any, ...] = ()
         self._compiled: Callable[..., None] | None = None
 
     def variant(self) -> tuple[Any, ...]:
         """Launches that agree in this, and in their tensors' dtypes and alignment, run the same code."""
-        names = self.kernel.arg_names[-len(self._trailing) :]
+        names = self.kernel.arg_names[-len(self.numbers) - len(self.constants) :]
         fixed = getattr(self.kernel, "do_not_specialize", ())
         classes = [
             (name not in fixed and (number == 1, number % 16 == 0), number >= 2**31)
@@ -107,6 +107,8 @@ class Launch:
             # Triton's search for the right variant takes longer than many kernels. On AMD the variant also
             # depends on the size of the memory behind a view, which a layout does not tell.
             if compiled is not None and self.architecture.backend == "cuda":
+                names = self.kernel.arg_names[-len(self.constants) :]
+                self._trailing = (*self.numbers, *(self.constants[name] for name in names))
                 self._compiled = compiled[self.grid]
 
     def _through_triton(self, tensors: tuple[Any, ...]) -> Any:
@@ -118,6 +120,8 @@ class Launch:
                 if self.options.get("num_stages", 1) == 1:
                     raise
                 self.options["num_stages"] -= 1
+                if "STAGES" in self.constants:
+                    self.constants["STAGES"] = self.options["num_stages"]
 
 
 def finishing_launch(

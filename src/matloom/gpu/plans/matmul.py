@@ -185,6 +185,8 @@ class MatmulPlan(Plan):
         tiles = _tile_count(tile, rows, columns)
         # The widest tile wants its last wave nearly full, and has no registers for a second set of sums.
         persistent = tiles >= 0.8 * ceil_divide(tiles, processors) * processors and self._mode != "flushed"
+        # After Hopper, both halves of a tile wait in shared memory at once, and 32-bit ones do not fit.
+        persistent &= self.dtype.itemsize <= 2 or architecture.version == 90
         if persistent:
             spare = architecture.shared_bytes - tile.rows * tile.columns // 2 * max(self.dtype.itemsize, 2)
             tile = tile._replace(stages=min(tile.stages, spare // ((tile.rows + tile.columns) * tile.depth)))

@@ -1,4 +1,4 @@
-"""Our attention kernel beside torch's fastest, for prefill and for decoding."""
+"""The layers that have a GPU kernel of ours: attention, beside torch's fastest, for prefill and decoding."""
 
 from __future__ import annotations
 
