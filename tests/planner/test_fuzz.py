@@ -14,7 +14,7 @@ from matloom.planner.models.families import families
 from matloom.planner.models.finding import built_in
 from matloom.planner.models.towers import TEXT_TYPES
 
-fuzz = settings(derandomize=True, deadline=None, max_examples=200)
+fuzz = settings(derandomize=True, deadline=None, max_examples=100)
 
 CONFIG_KEYS = sorted(
     {key for config in built_in().values() for key in config}

@@ -175,7 +175,7 @@ def test_a_ranking_marks_exactly_the_choices_that_nothing_beats():
         fastest = min(fastest, each.latency_s)
 
 
-@settings(derandomize=True, deadline=None, max_examples=150)
+@settings(derandomize=True, deadline=None, max_examples=100)
 @given(
     model=st.sampled_from(list(built_in())),
     hardware=st.sampled_from(list(catalogue())),

@@ -99,13 +99,13 @@ class Device:
 
 def catalogue(own: str | os.PathLike[str] | None = None) -> dict[str, Device]:
     """The built-in devices, with those that the TOML file `own` adds or changes."""
-    return _built_in() | (read_devices(Path(own).expanduser()) if own is not None else {})
+    return _built_in() | (read_devices(Path(os.path.expanduser(own))) if own is not None else {})
 
 
 def find_device(name: object, own: str | os.PathLike[str] | None = None) -> tuple[Device, list[str]]:
     """The device that a name or a one-device TOML file stands for, and what to say of the choice."""
     if isinstance(name, os.PathLike) or (isinstance(name, str) and name.lower().endswith(".toml")):
-        first, *others = read_devices(Path(name).expanduser()).values()
+        first, *others = read_devices(Path(os.path.expanduser(name))).values()
         if others:
             raise ValueError(f"{name} holds several devices: give it as the catalogue, and name one")
         return first, []

@@ -34,7 +34,7 @@ def built_in() -> dict[str, dict[str, Any]]:
 
 def find_model(model: object) -> Model:
     if isinstance(model, os.PathLike):
-        return _from_path(Path(model).expanduser())
+        return _from_path(Path(os.path.expanduser(model)))
     if isinstance(model, int | float):
         return _from_size(model)
     if not isinstance(model, str) or not model.strip():
@@ -78,8 +78,10 @@ def _from_built_in(name: str) -> Model | None:
         return None
     taken, *others = found
     model = count_model(taken, models[taken])
-    choice = [f"{show(name)} was taken as {taken}; it could also be {', '.join(others)}."] if others else []
-    return replace(model, notes=(*choice, *model.notes))
+    if "/" in name or squash(name) == squash(taken):
+        return model
+    rivals = f"; it could also be {', '.join(others)}" if others else ""
+    return replace(model, notes=(f"{show(name)} was taken as {taken}{rivals}.", *model.notes))
 
 
 def _from_size(size: object) -> Model:
