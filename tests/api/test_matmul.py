@@ -274,7 +274,7 @@ def test_integers_do_not_pass_through_floats():
 
 @pytest.mark.parametrize("dtype", [np.int32, np.int64, np.uint64])
 def test_small_wide_integers_stay_exact_at_each_bound(dtype):
-    for bits, depth in itertools.product((3, 12, 13, 15, 16, 23, 24, 25), (31, 32, 33, 128)):
+    for bits, depth in itertools.product((3, 12, 13, 14, 15, 16, 23, 24, 25), (31, 32, 33, 128)):
         for extreme in (-(2**bits), 2**bits - 1, 2**bits):
             a, b = (
                 np.full((2, 50, depth), extreme).astype(dtype),

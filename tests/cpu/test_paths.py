@@ -1,5 +1,7 @@
 """Every path gives the right product on every target's tiles, and stays inside its operands."""
 
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -8,6 +10,9 @@ import matloom
 from matloom.api.arrays import layout_of
 from matloom.cpu import paths, targets, threads
 from matloom.cpu.kernels.convert import element_of
+from matloom.cpu.kernels.crossed import emit_crossed
+from matloom.cpu.kernels.dots import emit_dots
+from matloom.cpu.kernels.tiles import emit_tiles
 from matloom.cpu.product import product_of
 from matloom.cpu.schedule import Schedule
 from support.products import assert_product, is_float, laid_out, random_matrix
@@ -39,7 +44,14 @@ def check_every_path(target, sizes, dtypes, loop, layouts):
 )
 def test_each_targets_tiles(name, dtype, loop):
     used = check_every_path(targets.runnable(name), SIZES, (dtype, dtype), loop, ("rows", "columns"))
-    assert len(used) == 2
+    assert {emit_tiles, emit_dots} <= used
+
+
+@pytest.mark.parametrize("dtypes", [(np.int8, np.uint8, np.int32), (np.int16, np.int16, np.int16)])
+def test_half_the_multiplies_is_exact(dtypes):
+    target = replace(targets.runnable("avx2"), has_one_multiplier=True)
+    sizes = [(33, 1, 5), (34, 6, 16), (35, 519, 41), (99, 1024, 600)]
+    assert emit_crossed in check_every_path(target, sizes, dtypes[:2], dtypes[2], ("rows", "columns"))
 
 
 @pytest.mark.parametrize("name", SHAPES)

@@ -126,6 +126,12 @@ def cores() -> int:
     return min(count, quota() or count)
 
 
+def parent_started_without(variable: str) -> bool:
+    """Whether the parent process is known to have been started without this environment variable."""
+    environment = _text(Path(f"/proc/{os.getppid()}/environ"))
+    return bool(environment) and f"\0{variable}=" not in f"\0{environment}"
+
+
 def yield_function() -> int:
     """The address of the C function that offers this core to another thread."""
     if sys.platform == "win32":

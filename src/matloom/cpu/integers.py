@@ -79,7 +79,8 @@ def narrowing(
         threads.run(survey, a, found, b, found[1:])
         a_bits, b_bits = (number.bit_length() for number in found.tolist())
         largest_sum = product.depth << a_bits + b_bits
-        if max(a_bits, b_bits) <= 15 and (signed.size == 4 or largest_sum < 1 << 31):
+        # One bit to spare, for the sums in `kernels.crossed`.
+        if max(a_bits, b_bits) <= 14 and (signed.size == 4 or largest_sum < 1 << 31):
             loop = INT16
         else:
             loop = FLOAT64 if signed.size == 8 and largest_sum <= 1 << 53 else signed

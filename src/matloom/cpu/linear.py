@@ -108,7 +108,7 @@ def _exact(target: Target, product: Product, format: str) -> Path:
         path = paths.packed_path(
             target, product, arithmetic, widener, product.depth * product.columns / 3, _CHUNK
         )
-    return paths.with_left(path, target, product, padding=reader.words)
+    return paths.with_left(path, target, product)
 
 
 def schedule(target: Target, product: Product, format: str, rounds: bool, count: int) -> Schedule:

@@ -5,7 +5,7 @@ from typing import Any
 
 from matloom.cpu import threads
 
-_MOST_REMEMBERED = 512
+_MOST_REMEMBERED = 2048
 
 
 def memo() -> dict[Hashable, Any]:

@@ -8,6 +8,7 @@ from matloom.cpu.kernels import arithmetic as arithmetics
 from matloom.cpu.kernels.access import LINE
 from matloom.cpu.kernels.arithmetic import Arithmetic
 from matloom.cpu.kernels.convert import Element
+from matloom.cpu.kernels.crossed import MOST_COLUMNS, CrossedTiling, TwoWords, emit_crossed
 from matloom.cpu.kernels.dots import Dots, emit_dots
 from matloom.cpu.kernels.packing import Packing, Strides, emit_packer
 from matloom.cpu.kernels.readers import Words, in_place, is_ready
@@ -31,6 +32,7 @@ ROW_BLOCK = 48  # Whole tiles, and whole vectors of rows, on every target.
 
 _LATENCY = 4.5  # Cycles from one multiply-add to the next that needs its result.
 _SKINNY_ROWS = 32
+_WIDE = 64
 _CALL_CYCLES = 60
 _TILE_CYCLES = 25
 _PARTIAL_STORE_CYCLES = 12
@@ -117,10 +119,11 @@ def packer(
     return kernel, cycles + _CALL_CYCLES + fetch_cycles(count * depth * size)
 
 
-def with_left(path: Path, target: Target, product: Product, padding: int = 1) -> Path:
+def with_left(path: Path, target: Target, product: Product) -> Path:
     """Add how the left operand is read: where it lies if it can be, or else packed."""
     left, arithmetic, words = product.left, path.arithmetic, ceil_divide(path.block[1], path.arithmetic.run)
-    size, passes = left.element.size, product.columns / path.tile[1]
+    size, passes, tiling = left.element.size, product.columns / path.tile[1], path.multiply.spec[0]
+    padding = tiling.reader.words if isinstance(tiling, Tiling) else 1
     if (
         is_ready(_chain(left, product.loop), arithmetic.left)
         and product.depth % (arithmetic.run * padding) == 0
@@ -133,10 +136,7 @@ def with_left(path: Path, target: Target, product: Product, padding: int = 1) ->
             left.row % 2048 or product.rows <= 4 or passes <= 8
         ):
             return unpacked
-        tiling = path.multiply.spec[0]
-        is_plain = (
-            isinstance(tiling, Tiling) and arithmetic.run == tiling.reader.words == 1 and not tiling.streams
-        )
+        is_plain = isinstance(tiling, Tiling) and arithmetic.run == padding == 1 and not tiling.streams
         fits = product.rows * product.depth * size * _crowding(left.column) <= host.caches().l2 // 2
         if (
             is_plain
@@ -201,6 +201,26 @@ def _blocked(target: Target, product: Product, arithmetic: Arithmetic) -> Path:
         is_right=True,
     )
     return packed_path(target, product, arithmetic, *right, depth_block(product.depth, arithmetic))
+
+
+def _crossed(target: Target, product: Product) -> Path:
+    """The blocked path with half of the multiplies."""
+    pairs, transposed = arithmetics.PAIRS, product.right.transposed
+    right = packer(
+        target, transposed, product.columns, product.depth, product.loop, pairs, is_right=True, padding=2
+    )
+    path = packed_path(target, product, pairs, *right, depth_block(product.depth, pairs))
+    tiling = CrossedTiling(pairs, TwoWords(pairs.word), 4, 2)
+    walk = Walk(*path.multiply.settings)._replace(step_stride=tiling.reader.step_bytes)
+    return path._replace(
+        multiply=Kernel(emit_crossed, (tiling,), walk),
+        tile=(tiling.rows, path.tile[1]),
+        block=(2 * ROW_BLOCK, path.block[1], min(path.block[2], MOST_COLUMNS)),
+        cycles=path.cycles._replace(
+            multiply=0.8 * path.cycles.multiply
+            + 40 * product.rows * ceil_divide(product.depth, path.block[1])
+        ),
+    )
 
 
 def _unpacked(target: Target, product: Product) -> Path | None:
@@ -305,6 +325,15 @@ def _ways(target: Target, product: Product) -> Iterator[Path | None]:
     right = product.right
     arithmetic = arithmetics.densest(target, product.left.element, right.element, product.loop)
     yield _blocked(target, product, arithmetic)
+    # Sums of two operands fit 16 bits, or only that many of their bits count.
+    sums_fit = product.loop.size <= 2 or product.left.element.size == right.element.size == 1
+    if (
+        target.has_one_multiplier
+        and arithmetic == arithmetics.PAIRS
+        and sums_fit
+        and product.rows >= _SKINNY_ROWS
+    ):
+        yield _crossed(target, product)
     if (right.column == right.element.size or product.columns == 1) and product.loop.name != "bool":
         yield _unpacked(target, product)
     if right.row == right.element.size and min(product.rows, product.columns) <= 2 * _SKINNY_ROWS:
@@ -335,7 +364,10 @@ def candidates(target: Target, product: Product) -> list[Path]:
 
 def choose(target: Target, product: Product) -> tuple[Product, Path]:
     """The cheapest path, for the product or for its transpose."""
-    options = [(each, path) for each in (product, product.transposed) for path in candidates(target, each)]
+    ways = [product, product.transposed]
+    # Long adjacent rows of `out` settle it, which halves the time that choosing takes.
+    wide = [each for each in ways if each.columns >= _WIDE and each.out.column == each.out.element.size]
+    options = [(each, path) for each in wide[:1] or ways for path in candidates(target, each)]
     if "force" in T:
         return options[T["force"] % len(options)]
     return min(options, key=lambda option: sum(option[1].cycles))

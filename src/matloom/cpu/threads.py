@@ -14,7 +14,7 @@ import ctypes
 import operator
 import os
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -52,12 +52,12 @@ class Stage(NamedTuple):
     first_operand: int = 0
 
 
-def _flat(settings: Sequence[Any]) -> Iterator[int]:
+def _flatten(settings: Sequence[Any], words: list[int]) -> None:
     for item in settings:
-        if isinstance(item, tuple | list):
-            yield from _flat(item)
+        if type(item) is not int and isinstance(item, tuple | list):
+            _flatten(item, words)
         else:
-            yield item
+            words.append(item)
 
 
 def job(stages: Sequence[Stage], workers: Workers, *, is_long: bool = True) -> bytes:
@@ -73,7 +73,7 @@ def job(stages: Sequence[Stage], workers: Workers, *, is_long: bool = True) -> b
         words += pool.StageHeader(
             stage.function, offset, stage.first_operand, stage.tasks, count, stage.steps
         )
-        settings += _flat(stage.settings)
+        _flatten(stage.settings, settings)
     return struct.pack(f"{start + len(settings)}q", *words, *settings)
 
 
@@ -124,6 +124,11 @@ def _checked(count: Any, what: str) -> int:
     return number
 
 
+def _is_set_by_torchrun(variable: str) -> bool:
+    """It gives every rank one thread, however many cores there are, unless the user has chosen a number."""
+    return "TORCHELASTIC_RUN_ID" in os.environ and host.parent_started_without(variable)
+
+
 def _default_threads() -> int:
     if text := os.environ.get("MATLOOM_NUM_THREADS", "").strip():
         try:
@@ -132,7 +137,11 @@ def _default_threads() -> int:
             raise ValueError(*error.args) from None
     # Other libraries share this one, and pass over a value that they cannot use. It may list nesting levels.
     text = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
-    return min(int(text) if text.isdecimal() and int(text) else host.cores(), pool.MOST_THREADS)
+    if text.isdecimal() and int(text) and not (text == "1" and _is_set_by_torchrun("OMP_NUM_THREADS")):
+        return min(int(text), pool.MOST_THREADS)
+    text = os.environ.get("LOCAL_WORLD_SIZE", "").strip()
+    ranks = max(int(text), 1) if text.isdecimal() else 1
+    return min(max(host.cores() // ranks, 1), pool.MOST_THREADS)
 
 
 _workers: Workers | None = None

@@ -41,6 +41,7 @@ class Builder(Listing):
         super().__init__()
         self._functions: list[str] = []
         self._slots: list[str] = []
+        self._outlined: set[str] = set()
         self._labels = 0
         self._returns: Type | None = None
 
@@ -71,6 +72,17 @@ class Builder(Listing):
         """Call a function of this module by name, or any by address. Python integers go as I64."""
         callee = self.address_of(function) if isinstance(function, str) else function.pointer()
         return self._call(callee.name, returns, [self.alike(argument)[0] for argument in arguments])
+
+    def outlined(self, write: Callable[..., Value], *arguments: Value) -> Value:
+        """`write(code, *arguments)` as a call to one shared function, whose result is like its first argument."""
+        name = "_".join([write.__name__, *(each.type.suffix for each in arguments)])
+        if name not in self._outlined:
+            self._outlined.add(name)
+            with self.function(
+                name, [each.type for each in arguments], arguments[0].type, private=True
+            ) as own:
+                self.leave(write(self, *own))
+        return self._call(f"@{name}", arguments[0].type, arguments)
 
     def inline_assembly(self, text: str, constraints: str, result: Type | None, *arguments: Value) -> Any:
         """It is never moved or removed. Any text needs the target's assembler."""

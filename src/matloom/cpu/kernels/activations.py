@@ -56,16 +56,24 @@ def _tail_fit(degree: int) -> tuple[float, list[float]]:
 
     def smooth(t: float) -> float:
         z = 1 / t - 2
-        return math.erfc(z) * math.exp(z * z) / (2 * t)
+        if z < 1:
+            return math.erfc(z) * math.exp(z * z) / (2 * t)
+        # Laplace's continued fraction, which has no large exponent to round.
+        fraction = z
+        for term in range(400, 0, -1):
+            fraction = z + term / 2 / fraction
+        return 1 / (fraction * math.sqrt(math.pi) * 2 * t)
 
     low, high = 1 / (2 + _ERFC_REACH), 0.5
     fit = np.polynomial.Chebyshev.interpolate(np.vectorize(smooth), degree, domain=[low, high])
+    # Interpolating loses a few bits, which a fit of what it left over gives back.
+    fit += fit.interpolate(lambda t: np.vectorize(smooth)(t) - fit(t), degree, domain=[low, high])
     powers = np.polynomial.chebyshev.cheb2poly(fit.coef)
     return (low + high) / 2, [float(each) * (2 / (high - low)) ** power for power, each in enumerate(powers)]
 
 
 def gelu(code: Builder, x: Value) -> Value:
-    middle, coefficients = _tail_fit(9 if x.type.bits == 32 else 22)
+    middle, coefficients = _tail_fit(8 if x.type.bits == 32 else 22)
     t = 1.0 / code.fma(abs(x), math.sqrt(0.5), 2.0)
     tail = exp(code, x * x * -0.5) * t * _polynomial(code, t - middle, coefficients)
     return x * code.select(x < 0, tail, 1.0 - tail)

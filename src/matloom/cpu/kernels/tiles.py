@@ -105,7 +105,9 @@ def row_tiles(code: Builder, rows: Value, most: int) -> Iterator[tuple[Value, Va
         number.value += 1
 
 
-class _Multiplier:
+class Multiplier:
+    """Writes the loops over a block: spans of columns, chunks of depth, strips of rows, tiles."""
+
     def __init__(self, code: Builder, target: Target, tiling: Tiling, arguments: list[Any]) -> None:
         settings, self.left, self.right, self.scales, sums, *extents = arguments
         self.rows, self.column, self.columns, self.start, self.depth, self.adds = extents
@@ -136,7 +138,7 @@ class _Multiplier:
             left = [top + tiling.arithmetic.word.size * i for i in range(height)]
         else:
             left = [code.opaque(top + stride * i) for i in range(height)]
-        starts = [self.excess(row) if tiling.arithmetic.biased else 0 for row in left]
+        starts = [self.row_start(row) for row in left]
         # A low tile of one vector waits on itself, so there are sizes in between.
         for width in (
             tiling.vectors,
@@ -149,9 +151,15 @@ class _Multiplier:
         with code.loop(first, last, self.lanes) as column:
             self.tile(left, starts, column, 1, code.minimum(last - column, self.lanes))
 
-    def excess(self, row: Pointer) -> Value:
-        """Minus what the right operand's bias adds to each sum of this row."""
+    def sum_start(self, row_start: Operand, column: Value) -> Operand:
+        """What the vector of sums at this column starts from."""
+        return row_start
+
+    def row_start(self, row: Pointer) -> Operand:
+        """What a row's sums start from: minus what the right operand's bias, if it has one, adds to each."""
         code, arithmetic = self.code, self.tiling.arithmetic
+        if not arithmetic.biased:
+            return 0
         total = code.variable(arithmetic.word.vector(self.lanes), 0)
         bias = code.constant(total.value.type, SIGN_BITS)
         with code.loop(0, self.steps, self.lanes) as step:
@@ -166,7 +174,11 @@ class _Multiplier:
         code, walk, tiling, reader, lanes = self.code, self.walk, self.tiling, self.tiling.reader, self.lanes
         corner = self.sums.offset(self.row * walk.sums_stride) + column
         sums = [
-            [code.variable(self.sums.element.vector(lanes), start) for _ in range(width)] for start in starts
+            [
+                code.variable(self.sums.element.vector(lanes), self.sum_start(start, column + j * lanes))
+                for j in range(width)
+            ]
+            for start in starts
         ]
         # A whole tile starts at a panel's start, or is narrower than a panel.
         taken = min(reader.width, width * lanes)
@@ -276,4 +288,4 @@ class _Multiplier:
 
 def emit_tiles(code: Builder, target: Target, tiling: Tiling) -> None:
     with code.function(ENTRY, MULTIPLIER) as arguments:
-        _Multiplier(code, target, tiling, arguments).block()
+        Multiplier(code, target, tiling, arguments).block()

@@ -53,7 +53,11 @@ def _is_worthwhile(target: Target) -> bool:
 @cache
 def _checked(target: Target) -> Target | None:
     """The target as this system runs it, or None with a warning if its instructions misbehave."""
-    local = replace(target, machine=target.machine._replace(triple=host.TRIPLE))
+    local = replace(
+        target,
+        machine=target.machine._replace(triple=host.TRIPLE),
+        has_one_multiplier=host.microarchitecture() in ("znver1", "znver2"),
+    )
     if host.microarchitecture() == "znver1":
         # Its masked loads take twenty cycles.
         local = replace(

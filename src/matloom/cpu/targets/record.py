@@ -24,6 +24,7 @@ class Target:
     registers: int
     primitives: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     emulated: bool = False
+    has_one_multiplier: bool = False  # For vectors of integers.
 
     def lanes(self, element: Type) -> int:
         return self.vector_bytes // element.size
@@ -40,6 +41,9 @@ class Target:
     def __getattr__(self, primitive: str) -> Callable[..., Any]:
         """`target.pair_dot(code, ...)`, and likewise for every function of `twins`."""
         twin = getattr(twins, primitive)
+        if self.emulated and primitive.endswith("_dot"):
+            # These twins are long, and hundreds of copies would take a minute to compile.
+            return lambda code, *words: code.outlined(twin, *words)
         return twin if self.emulated else self.primitives.get(primitive, twin)
 
 
