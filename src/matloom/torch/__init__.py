@@ -1,4 +1,4 @@
-"""matloom under PyTorch: `accelerate` for a model's layers, and `enabled` for torch's own products."""
+"""matloom under PyTorch: `accelerate` for a model's layers, `enabled` for torch's products, `shard` for ranks."""
 
 try:
     import torch as _torch  # noqa: F401
@@ -9,12 +9,14 @@ except ModuleNotFoundError as error:
 
 # Modules that register swaps or overrides are imported here.
 from matloom.torch import aten as aten
+from matloom.torch import dtensor as dtensor
 from matloom.torch import functional as functional
 from matloom.torch import images as images
 from matloom.torch import lstm as lstm
 from matloom.torch import sdpa as sdpa
 from matloom.torch import transformer as transformer
 from matloom.torch.models import accelerate
+from matloom.torch.sharding import shard
 from matloom.torch.switch import enabled
 
-__all__ = ["accelerate", "enabled"]
+__all__ = ["accelerate", "enabled", "shard"]

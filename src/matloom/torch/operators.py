@@ -31,6 +31,18 @@ LIBRARY = torch.library.Library("matloom", "DEF")
 # Tensor types whose own dispatch knows our operators. Every other subclass keeps torch's path.
 DISPATCHED_TYPES: set[type] = {Tensor, Parameter, FakeTensor, FunctionalTensor}
 
+# Steps that admit more types, once their packages have been imported.
+BEFORE_DISPATCH: list[Callable[[], None]] = []
+
+
+def _admit_types() -> None:
+    for step in BEFORE_DISPATCH:
+        step()
+
+
+# torch.compile runs it instead of tracing it. `assume_constant_result` sets this, but imports the compiler.
+_admit_types._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
 # Whether a set of dispatch keys is that of a tensor whose memory holds just its values.
 _is_plain: dict[int, bool] = {}
 
@@ -80,6 +92,7 @@ class Operator:
         name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         self.overload = getattr(torch.ops.matloom, name).default
         self.compute = compute
+        self.more_types: set[type] = set()  # Those that know this operator, though not all of ours.
         self._recorded = self.overload
         self._devices = ("cpu", "cuda") if on_gpu else ("cpu",)
         LIBRARY.impl(name, compute, "CPU")
@@ -121,10 +134,11 @@ class Operator:
         # torch.func and forward mode have no rules for our operators, and a jit trace should load anywhere.
         if _are_functorch_transforms_active() or forward_ad._current_level >= 0 or torch.jit.is_tracing():
             return None
+        _admit_types()
         given = [tensor for tensor in tensors if tensor is not None]
         for tensor in given:
             if (
-                type(tensor) not in DISPATCHED_TYPES
+                (type(tensor) not in DISPATCHED_TYPES and type(tensor) not in self.more_types)
                 or not _is_dense(tensor)
                 or tensor.device != given[0].device
             ):
