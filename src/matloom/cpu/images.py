@@ -8,7 +8,7 @@ from matloom.cpu.kernels.convert import FLOAT32, FLOAT64, Element
 from matloom.cpu.kernels.digits import Digit
 from matloom.cpu.kernels.gather import Frame
 from matloom.cpu.product import Layout, Matrix
-from matloom.cpu.schedule import ceil_divide
+from matloom.cpu.schedule import OVERRUN, ceil_divide
 from matloom.cpu.views import Finish, View, extent
 from matloom.image_shapes import MOST_SIDE, Sliding
 
@@ -125,7 +125,12 @@ class Convolution(NamedTuple):
         # Counting x in elements, not pixels, makes a row of taps one run where the channels of neighbours touch.
         reach = abs(across.first) + x.width.size + out.width.size * across.stride + across.span(w.width.size)
         if channels_last and across.dilation * x.width.stride == channels.size * channels.stride:
-            if across.dilation == 1 and w.width.size > 1 and reach * channels.size <= MOST_SIDE:
+            if (
+                across.dilation == 1
+                and w.width.size > 1
+                and channels.size % OVERRUN
+                and reach * channels.size <= MOST_SIDE
+            ):
                 channels, scale = channels._replace(x=1), channels.size
         pixels = x.across(out.width.size, across.stride, scale), x.down(out.height.size, down.stride), x.batch
         taps = x.across(w.width.size, across.dilation, scale), x.down(w.height.size, down.dilation)

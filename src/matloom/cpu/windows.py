@@ -11,7 +11,7 @@ from matloom.cpu.targets import Target
 from matloom.cpu.threads import Stage
 from matloom.cpu.views import Finish, View, gatherer, plugged, scatterer
 
-T = dict(block=64, room=8)
+_MOST_CHANNELS = 256  # In a block. Where they are last, memory is read best a whole pixel at a time.
 _CYCLES_PER_THREAD = 10_000
 _MOST_SPAN = 1 << 16  # Pixels that one window of a convolution may span: all of them are staged.
 
@@ -64,10 +64,10 @@ def stage(
     channels, work = w.groups.size * w.batch.size, cycles(target, convolution)
     is_channels_last = abs(x.groups.stride) < abs(x.width.stride)
     block = even_block(
-        channels, T["block"] if is_channels_last and reduction != "correlate" else OVERRUN, OVERRUN
+        channels, _MOST_CHANNELS if is_channels_last and reduction != "correlate" else OVERRUN, OVERRUN
     )
     pixel = block * total.size
-    down, across = _sides(convolution, host.caches().l2 // T["room"] // pixel)
+    down, across = _sides(convolution, host.caches().l2 // 8 // pixel)
     bands = x.batch.size * ceil_divide(down.size, down.band) * ceil_divide(across.size, across.band)
     blocks, threads = ceil_divide(channels, block), max(1, min(threads, int(work / _CYCLES_PER_THREAD)))
     # A gradient is summed by one task, and so in one order.

@@ -1,11 +1,10 @@
 """When Winograd's convolution pays, and how it is cut into tasks."""
 
-from matloom.cpu import host, native, paths
+from matloom.cpu import native, paths
 from matloom.cpu.images import Convolution
 from matloom.cpu.kernels import arithmetic as arithmetics
 from matloom.cpu.kernels.access import LINE
 from matloom.cpu.kernels.convert import FLOAT32
-from matloom.cpu.kernels.digits import Digit
 from matloom.cpu.kernels.readers import Words
 from matloom.cpu.kernels.tiles import Tiling, Walk, emit_tiles
 from matloom.cpu.kernels.winograd import (
@@ -19,12 +18,14 @@ from matloom.cpu.kernels.winograd import (
     Settings,
     emit_winograd,
 )
-from matloom.cpu.schedule import OVERRUN, Kernel, ceil_divide, even_block, even_share, odd_lines, round_up
+from matloom.cpu.schedule import OVERRUN, Kernel, ceil_divide, even_block, odd_lines, round_up
 from matloom.cpu.targets import Target
 from matloom.cpu.threads import Stage
 from matloom.cpu.views import View, gatherer, plugged, scatterer
 
-T = dict(shared=10 << 20, round=96, block=24, chunkA=128, chunkB=64, fbA=64, fbB=32, streams=1)
+_TILE_BLOCK, _FILTER_BLOCK = 24, 32  # Their planes of sums take a tenth of a megabyte.
+_MOST_IN_A_ROUND = 96  # Tiles. Transforming the filters again for so many adds a twentieth.
+_MOST_FILTER_BYTES = 10 << 20  # Transformed filters are shared while they may fit the last cache.
 _MOST_INPUT_BYTES = 24 << 20
 _CYCLES_PER_THREAD = 20_000
 
@@ -40,10 +41,10 @@ class Winograd:
         self.tiles = out.batch.size * self.down * self.across
         self.shape, self.lanes = paths.tile_shape(target, self.tiles + 2), target.lanes(FLOAT32.storage)
         shared_bytes = 4 * PLANES * self.channels * self.filters
-        self.shares_filters = self.tiles > T["round"] and shared_bytes <= T["shared"]
-        self.chunk = even_block(self.channels, T["chunkA"] if self.shares_filters else T["chunkB"], OVERRUN)
+        self.shares_filters = self.tiles > _MOST_IN_A_ROUND and shared_bytes <= _MOST_FILTER_BYTES
+        self.chunk = even_block(self.channels, paths.CHUNK // (1 if self.shares_filters else 2), OVERRUN)
         most = _MOST_INPUT_BYTES // (4 * PLANES * round_up(self.channels, self.chunk))
-        self.round = even_block(self.tiles, min(T["round"], most), 1)
+        self.round = even_block(self.tiles, min(_MOST_IN_A_ROUND, most), 1)
 
     @staticmethod
     def applies(convolution: Convolution) -> bool:
@@ -83,13 +84,14 @@ class Winograd:
         """The stages, whose operands are `winograd.Operands`, and the bytes of their workspace."""
         target, convolution, chunk, (rows, vectors) = self.target, self.convolution, self.chunk, self.shape
         threads = max(1, min(threads, int(self.cycles / _CYCLES_PER_THREAD)))
-        width = max(vectors * self.lanes, OVERRUN)
+        tile_block, filter_block = (
+            self.round,
+            even_block(self.filters, _FILTER_BLOCK, max(vectors * self.lanes, OVERRUN)),
+        )
         if self.shares_filters:
-            tile_block = even_block(self.tiles, min(T["block"], ceil_divide(self.tiles, 2 * threads)), rows)
-            filter_block = even_block(self.filters, T["fbA"], width)
-        else:
-            tile_block = self.round
-            filter_block = even_block(self.filters, min(T["fbB"], self.filters // (2 * threads)), width)
+            tile_block = even_block(self.tiles, min(_TILE_BLOCK, ceil_divide(self.tiles, 2 * threads)), rows)
+        elif self.filters < 2 * threads * filter_block:
+            filter_block = max(vectors * self.lanes, OVERRUN)
         chunks, blocks = ceil_divide(self.channels, chunk), ceil_divide(self.filters, filter_block)
         input_plane, sums_plane = (odd_lines(4 * tile_block * each) for each in (chunk, filter_block))
         filter_plane = odd_lines(4 * chunk * filter_block)
@@ -107,14 +109,7 @@ class Winograd:
             *(TILE * count + SPAN - TILE for count in (self.down, self.across)), [x.channels]
         )
         walk = Walk(4 * chunk, 4 * filter_block, chunk * LINE, LINE, 0, span=1 << 40, chunk=chunk)
-        streams = bool(self.shares_filters and T["streams"])
-        if streams:
-            # Each strip of rows asks for its share of the next plane.
-            strips = ceil_divide(tile_block, rows)
-            walk = walk._replace(
-                ahead=filter_plane, lead=chunk * LINE // strips, pace=ceil_divide(LINE, strips)
-            )
-        tiling = Tiling(arithmetics.PLAIN[FLOAT32], Words(FLOAT32.storage), rows, vectors, streams)
+        tiling = Tiling(arithmetics.PLAIN[FLOAT32], Words(FLOAT32.storage), rows, vectors)
         kernels = [
             gatherer(target, image, FLOAT32, is_right=False)[0],
             gatherer(target, filters, FLOAT32, is_right=True)[0],

@@ -4,6 +4,9 @@ Its settings are a `Frame`, the digits that count lines, and the digits that cou
 what vectors are read along. The rest of its contract is that of `packing`.
 """
 
+import operator
+from collections.abc import Callable
+from functools import reduce
 from typing import Any, Literal, NamedTuple
 
 from matloom.cpu.kernels import ENTRY
@@ -12,9 +15,11 @@ from matloom.cpu.kernels.convert import Element, cast
 from matloom.cpu.kernels.digits import INDEX_BYTES, Counter, Place
 from matloom.cpu.kernels.packing import PACKER, panel_address
 from matloom.cpu.targets import Target
-from matloom.jit import I32, I64, U32, U64, Builder, Operand, Pointer, Value, Variable, vectors
+from matloom.jit import BOOL, I32, I64, U64, Builder, Operand, Pointer, Value, Variable, vectors
 
 Spacing = Literal["adjacent", "alternate", "apart"]
+
+_SIGN = -(1 << 31)
 
 
 class Frame(NamedTuple):
@@ -59,6 +64,8 @@ class _Gatherer:
         self.square = code.buffer(spec.packed.storage, lanes * lanes)
         self.padding = code.constant(spec.packed.storage.vector(lanes), spec.padding)
         self.numbers = code.constant(I32, range(lanes))
+        self.lane_steps = [step.to(I32) * self.numbers for step in self.along.inner[2:]]
+        self.is_transposed, self.ahead = spec.along_depth == spec.is_right, self.lines.inner.stride * lanes
         # How far before and after its first lane reading a vector reaches, and the bounds that leaves to it.
         inner, size = self.along.inner, spec.element.size
         reach = inner.stride * (lanes - 1) + size * (spec.spacing == "alternate")
@@ -122,92 +129,146 @@ class _Gatherer:
             room[lane] = at.offset(lane * self.along.inner.stride)[0]
         return self.widened(room.vector(0, self.lanes))
 
-    def add_checked(self, rows: list[Variable], place: Place, wanted: Value) -> None:
-        """Put the `wanted` lanes from this place on into the rows, where they are inside the image."""
-        code, lanes, inner, (low, high) = self.code, self.lanes, self.along.inner, self.limits[0]
-        ys, xs = (
-            part.to(I32) + step.to(I32) * self.numbers
-            for part, step in zip(place[1:], inner[2:], strict=True)
-        )
-        bounds = [each.to(U32).splat(lanes) for each in (self.frame.height, self.frame.width)]
-        for index, row in enumerate(rows):
-            self.square[index * lanes] = row.value
-        with code.loop(lanes) as index:
-            inside = wanted
-            for parts, start, bound in zip((ys, xs), self.starts[1:], bounds, strict=True):
-                inside &= (parts + start[index].to(I32)).to(U32) < bound
-            offset = self.starts.offset[index] + place.offset
-            at, cell = self.source.offset(offset), self.square + index * lanes
-            for is_safe in code.either((offset >= low) & (offset < high)):
-                if is_safe:
-                    cell[0] = code.select(inside, self.read(at), cell.vector(0, lanes))
-                    continue
-                with code.when(code.intrinsic(f"vector.reduce.or.v{lanes}i1", inside.type.scalar, inside)):
-                    cell[0] = code.select(inside, self.read_lanes(at, inside), cell.vector(0, lanes))
-        for index, row in enumerate(rows):
-            row.value = self.square.vector(index * lanes, lanes)
+    def moved(self, place: Place, steps: Operand) -> Place:
+        return Place(*(part + steps * step for part, step in zip(place, self.along.inner[1:], strict=True)))
+
+    def is_clear(self, place: Place, parts: slice = slice(None)) -> Value:
+        """Whether a vector from this place on is inside the array, and the image, in every line."""
+        checks = [
+            (part - low).to(U64) < count.to(U64)
+            for part, (low, count) in zip(place[parts], self.clear[parts], strict=True)
+        ]
+        return reduce(operator.and_, checks)
+
+    def sources(self, offset: Value) -> list[Pointer]:
+        at = self.source.offset(offset)
+        return [at.offset(self.starts.offset[index]) for index in range(self.lanes)]
+
+    def cell(self, line: Value, position: Value) -> Pointer:
+        """Where a vector goes, if `line` and `position` are those of the destination."""
+        if self.spec.is_right:
+            return panel_address(self.destination, self.stride, position, line)
+        return self.destination.offset(line * self.stride) + position
 
     def write(self, line: Value, position: Value, rows: list[Value]) -> None:
-        spec, size = self.spec, self.spec.packed.size
-        if spec.along_depth == spec.is_right:
+        if self.is_transposed:
             line, position, rows = position, line, vectors.transpose(rows)
-        step: Operand = self.stride
-        at = self.destination.offset(line * self.stride + position * size)
-        if spec.is_right:
-            at = panel_address(self.destination, self.stride, position, line)
-            step = LINE
+        at = self.cell(line, position)
         for row in rows:
             at[0] = row
-            at = at.offset(step)
+            at = at.offset(LINE if self.spec.is_right else self.stride)
+
+    def clear_squares(self, line: Value, position: Value, most: Value) -> Value:
+        """Copy squares that need no check: the first, and perhaps `most` elements. It tells how many elements."""
+        code, lanes, place = self.code, self.lanes, self.along.place
+        length = code.variable(I64, most)
+        for shorter in (most - lanes, lanes):
+            with code.when(~self.is_clear(self.moved(place, length.value - lanes))):
+                length.value = shorter
+        offset, step = code.variable(I64, place.offset), self.along.inner.stride * lanes
+        with code.loop(position, position + length.value, lanes) as at:
+            sources = self.sources(offset.value)
+            for source in sources:
+                source.offset(self.ahead).prefetch(2)
+            self.write(line, at, [self.read(source) for source in sources])
+            offset.value += step
+        return length.value
+
+    def whole_lines(self, line: Value, position: Value, length: Value) -> None:
+        """Copy part of a run that stays in one pixel, so that in each line it is all padding or none."""
+        code, lanes, place, frame = self.code, self.lanes, self.along.place, self.frame
+        with code.loop(lanes) as index:
+            y, x = (start[index] + part for start, part in zip(self.starts[1:], place[1:], strict=True))
+            source = self.source.offset(self.starts.offset[index] + place.offset)
+            for inside in code.either((y.to(U64) < frame.height.to(U64)) & (x.to(U64) < frame.width.to(U64))):
+                with code.loop(0, length, lanes) as step:
+                    self.cell(line + index, position + step)[0] = (
+                        self.read(source + step) if inside else self.padding
+                    )
+
+    def add_piece(self, rows: list[Variable], place: Place, wanted: Value) -> None:
+        """Put the `wanted` lanes from this place on into the rows, where they are inside the image."""
+        code, lanes, frame = self.code, self.lanes, self.frame
+
+        def masker() -> Callable[[Operand], Value]:
+            # Shifted by 2^31, a signed comparison checks both ends.
+            steps = [
+                (part + _SIGN).to(I32) + step for part, step in zip(place[1:], self.lane_steps, strict=True)
+            ]
+            bounds = code.select(wanted, (frame.height + _SIGN).to(I32), _SIGN), (frame.width + _SIGN).to(I32)
+            return lambda index: reduce(
+                operator.and_,
+                (
+                    step + start[index].to(I32) < bound
+                    for step, start, bound in zip(steps, self.starts[1:], bounds, strict=True)
+                ),
+            )
+
+        for is_readable in code.either(self.is_clear(place, slice(1))):
+            if is_readable:
+                for is_inside in code.either(self.is_clear(place, slice(1, 3))):
+                    mask = (lambda _: wanted) if is_inside else masker()
+                    for number, (row, at) in enumerate(zip(rows, self.sources(place.offset), strict=True)):
+                        row.value = code.select(mask(number), self.read(at), row.value)
+                        at.offset(self.ahead).prefetch(2)
+                continue
+            mask, (low, high) = masker(), self.limits[0]
+            for number, row in enumerate(rows):
+                self.square[number * lanes] = row.value
+            with code.loop(lanes) as index:
+                inside, offset = mask(index), self.starts.offset[index] + place.offset
+                at, cell = self.source.offset(offset), self.square + index * lanes
+                with code.when(code.intrinsic(f"vector.reduce.or.v{lanes}i1", BOOL, inside)):
+                    for is_safe in code.either((offset >= low) & (offset < high)):
+                        read = self.read(at) if is_safe else self.read_lanes(at, inside)
+                        cell[0] = code.select(inside, read, cell.vector(0, lanes))
+            for number, row in enumerate(rows):
+                row.value = self.square.vector(number * lanes, lanes)
+
+    def pieced_square(self, line: Value, position: Value) -> None:
+        """A piece from each run that the square meets, read as if that run began in lane 0."""
+        code, along = self.code, self.along
+        rows = [code.variable(self.padding.type, self.padding) for _ in range(self.lanes)]
+        filled, last = code.variable(I64, 0), code.minimum(self.lanes, self.length - position)
+        with code.repeat() as stop_if:
+            lane, count = filled.value, code.minimum(along.run, last - filled.value)
+            wanted = (self.numbers >= lane.to(I32)) & (self.numbers < (lane + count).to(I32))
+            self.add_piece(rows, self.moved(along.place, -lane), wanted)
+            along.advance(count)
+            filled.value += count
+            stop_if(filled.value >= last)
+        self.write(line, position, [row.value for row in rows])
+
+    def step(self, line: Value, position: Value) -> Value:
+        """Copy some of these lines from `position` on, in the quickest way open, and tell how far."""
+        code, along, done = self.code, self.along, self.code.variable(I64, 0)
+        whole = code.minimum(along.run, self.length - position) & -self.lanes
+        with code.when(whole > 0):
+            for is_clear in code.either(self.is_clear(along.place)):
+                if is_clear:
+                    done.value = self.clear_squares(line, position, whole)
+                elif self.spec.spacing == "adjacent" and not self.is_transposed:
+                    with code.when(along.inner.y | along.inner.x == 0):
+                        self.whole_lines(line, position, whole)
+                        done.value = whole
+        for is_done in code.either(done.value > 0):
+            if is_done:
+                along.advance(done.value)
+            else:
+                self.pieced_square(line, position)
+                done.value = self.lanes
+        return done.value
 
     def block(self) -> None:
-        code, lanes, along = self.code, self.lanes, self.along
-        ahead = self.lines.inner.stride * lanes
-        with code.loop(0, self.line_count, lanes) as line:
-            ranges = self.locate(line)
-
-            def needs_no_check(place: Place) -> Value:
-                a, b, c = (
-                    (part - low).to(U64) < count.to(U64)
-                    for part, (low, count) in zip(place, ranges, strict=True)
-                )
-                return a & b & c
-
-            def sources(place: Place) -> list[Pointer]:
-                at = self.source.offset(place.offset)
-                return [at.offset(self.starts.offset[index]) for index in range(lanes)]
-
-            along.restart()
-            with code.loop(0, self.length, lanes) as position:
-                rows = [code.variable(self.padding.type, self.padding) for _ in range(lanes)]
-                for is_whole in code.either((along.run >= lanes) & needs_no_check(along.place)):
-                    if is_whole:
-                        for row, at in zip(rows, sources(along.place), strict=True):
-                            row.value = self.read(at)
-                            at.offset(ahead).prefetch(2)
-                        along.advance(lanes)
-                        continue
-                    # A piece from each run that the vector meets, read as if that run began in lane 0.
-                    filled, last = code.variable(I64, 0), code.minimum(lanes, self.length - position)
-                    with code.repeat() as stop_if:
-                        lane, count = filled.value, code.minimum(along.run, last - filled.value)
-                        place = Place(
-                            *(
-                                part - lane * step
-                                for part, step in zip(along.place, along.inner[1:], strict=True)
-                            )
-                        )
-                        wanted = (self.numbers >= lane.to(I32)) & (self.numbers < (lane + count).to(I32))
-                        for is_inside in code.either(needs_no_check(place)):
-                            if is_inside:
-                                for row, at in zip(rows, sources(place), strict=True):
-                                    row.value = code.select(wanted, self.read(at), row.value)
-                            else:
-                                self.add_checked(rows, place, wanted)
-                        along.advance(count)
-                        filled.value += count
-                        stop_if(filled.value >= last)
-                self.write(line, position, [row.value for row in rows])
+        code = self.code
+        with code.loop(0, self.line_count, self.lanes) as line:
+            self.clear = self.locate(line)
+            self.along.restart()
+            position = code.variable(I64, 0)
+            with code.repeat() as stop_if:
+                at = position.value
+                stop_if(at >= self.length)
+                position.value = at + self.step(line, at)
 
 
 def emit_gatherer(code: Builder, target: Target, spec: Gathering) -> None:
