@@ -41,3 +41,13 @@ def products() -> Iterator[Counter[str]]:
             counts["matloom"] += 1
         elif library == "aten" and name in TORCH_PRODUCTS:
             counts["torch"] += 1
+
+
+@contextmanager
+def using_torch_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -57,6 +57,7 @@ class Contest:
     precision: str | None = "float32"  # of the arithmetic: which of the machine's peaks applies, if any
     cold: bool = False  # whether operands are kept out of cache, so that memory bandwidth applies
     details: dict[str, Detail] = field(default_factory=dict)
+    rates: dict[str, float] = field(default_factory=dict)  # amounts of work, which become details per second
     stopwatch: Stopwatch = wall_clock
 
 

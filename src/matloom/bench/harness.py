@@ -116,7 +116,7 @@ class Run:
             bound=bound,
             share=share,
             peers=[_peer(*pair, own_times) for pair in zip(checked[1:], rival_times, strict=True)],
-            details=contest.details,
+            details=contest.details | {name: amount / seconds for name, amount in contest.rates.items()},
         )
 
 

@@ -33,6 +33,8 @@ SUITES: dict[str, Suite] = {
     "matmul": Suite("products in every dtype and layout", takes=("--shape", "--device")),
     "linear": Suite("dense layers on packed weights, by format and batch", takes=("--shape", "--device")),
     "layers": Suite("convolution, pooling, attention and LSTM beside PyTorch"),
+    "model": Suite("a Hugging Face language model at each precision", takes=("NAME",)),
+    "sequence": Suite("an LSTM against attention, as tokens and threads grow", takes=("--device",)),
     "sweep": Suite("products of random shapes, and the worst ten", takes=("--seed",)),
 }
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from matloom.bench import convolutions
+from matloom.bench import convolutions, sequences
 from matloom.bench.cases import Case, Options
 from matloom.bench.results import Row
 from matloom.bench.tables import Table, standard_table
@@ -12,6 +12,7 @@ from matloom.bench.tables import Table, standard_table
 
 def cases(options: Options) -> Iterator[Case]:
     yield from convolutions.cases(options)
+    yield from sequences.cases(options)
 
 
 def tables(rows: list[Row]) -> Iterable[Table]:
