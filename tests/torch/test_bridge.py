@@ -43,8 +43,8 @@ def test_one_set_of_threads_and_our_own_in_a_fork():
         (a @ a).sum()
         before = len(os.listdir("/proc/self/task"))
         print(is_right(), len(os.listdir("/proc/self/task")) <= before)
-        loader = torch.utils.data.DataLoader([0], collate_fn=is_right, num_workers=1, multiprocessing_context="fork")
-        print(*loader)
+        options = {"num_workers": 1, "multiprocessing_context": "fork"}
+        print(*torch.utils.data.DataLoader([0], collate_fn=is_right, **options))
     """
     assert processes.run(program, OPENBLAS_NUM_THREADS="1").split() == ["0", "True", "True", "True"]
 

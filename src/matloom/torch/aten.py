@@ -16,7 +16,7 @@ from matloom.torch.registry import override
 
 
 def _faster_dtypes() -> frozenset[torch.dtype]:
-    """Those in which we beat torch on this processor: it has tuned code for wide floats and for matrix units."""
+    """Those in which we beat torch here. It has tuned code for wide floats and for matrix units."""
     dtypes = {torch.float16, torch.bfloat16, *INTEGERS}
     with_units = {"amx-bf16": torch.bfloat16, "amx-fp16": torch.float16}
     return frozenset(dtypes - {dtype for feature, dtype in with_units.items() if feature in host.features()})

@@ -1,4 +1,4 @@
-"""Dense layers whose weights are packed. The parts are buffers, so they move, copy and save with the model."""
+"""Dense layers whose weights are packed. The parts are buffers: they move, copy and save with the model."""
 
 import json
 from collections.abc import Callable

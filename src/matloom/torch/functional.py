@@ -178,7 +178,7 @@ def _check_linear(x: Any, w: Any, bias: Any, activation: Any, input_format: Any)
     shapes.rounds_input(input_format, w.format if isinstance(w, Weights) else None)
     if isinstance(w, Weights) and w.device != ("cpu" if x.is_cpu else str(x.device)):
         raise RuntimeError(
-            f"Expected all tensors to be on the same device, but x is on {x.device} and the weights are on {w.device}"
+            f"Expected all tensors to be on the same device, but x is on {x.device} and w on {w.device}"
         )
 
 

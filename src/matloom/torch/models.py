@@ -66,8 +66,8 @@ def _packable(swaps: dict[nn.Module, type[Swap]], names: dict[nn.Module, str]) -
     }
     if left := [names[module] for module in dense if module not in layers]:
         warnings.warn(
-            f"{len(left)} of {len(dense)} dense layers, such as {left[0]!r}, are not packed: their weights are "
-            "computed, lazy, sharded or without values. Name them in skip to silence this.",
+            f"{len(left)} of {len(dense)} dense layers, such as {left[0]!r}, are not packed: their weights "
+            "are computed, lazy, sharded or without values. Name them in skip to silence this.",
             stacklevel=3,
         )
     return layers
@@ -78,8 +78,8 @@ def accelerate(
 ) -> Model:
     """Make the model's layers run on matloom, in place, and return it. If this fails, nothing has changed.
 
-    Without `precision`, parameters stay as they are and the model still trains. With a format of `pack`, dense
-    layers' weights are frozen and packed, and the originals freed; `input_format` is then `linear`'s.
+    Without `precision`, parameters stay as they are and the model still trains. With a format of `pack`,
+    dense layers' weights are frozen and packed, and the originals freed; `input_format` is then `linear`'s.
     `skip` names modules to leave alone, with all that is in them: by full name, by its end, or with `*`.
     """
     if not isinstance(model, nn.Module):

@@ -204,8 +204,8 @@ def _fake_unpack(*w: Any) -> Tensor:
 _WEIGHTS = "Tensor codes, Tensor? scales, Tensor? row_scales, str format, int rows, int columns"
 
 PACKED_LINEAR = Operator(
-    f"packed_linear(Tensor x, Tensor? bias, str? activation, ScalarType out_dtype, str input_format, {_WEIGHTS})"
-    " -> Tensor",
+    "packed_linear(Tensor x, Tensor? bias, str? activation, ScalarType out_dtype, str input_format, "
+    f"{_WEIGHTS}) -> Tensor",
     _apply,
     _fake_apply,
     _save,

@@ -76,7 +76,7 @@ def multiply(
     bias: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`a @ b + bias` on the CPU. The caller sees to it that `bias` broadcasts to the result, and `out` fits it."""
+    """`a @ b + bias` on the CPU. The caller checks that `bias` broadcasts to the result and `out` fits it."""
     key = (
         a.shape, a.stride(), a.dtype, b.shape, b.stride(), b.dtype, dtype, out_dtype, get_num_threads(),
         None if bias is None else (bias.shape, bias.stride(), bias.dtype),
@@ -126,9 +126,9 @@ def apply_layer(
 ) -> Tensor:
     """`activation(x @ w.T + bias)` on the CPU. The caller sees to it that `out` fits the result."""
     key = (
-        x.shape, x.stride(), x.dtype, w.shape, w.stride(), w.dtype, activation, dtype, out_dtype, get_num_threads(),
+        x.shape, x.stride(), x.dtype, w.shape, w.stride(), w.dtype, activation, dtype, out_dtype,
         None if bias is None else (bias.shape, bias.stride(), bias.dtype),
-        None if out is None else out.stride(),
+        None if out is None else out.stride(), get_num_threads(),
     )  # fmt: skip
     allocate, run = _linears.get(key) or remember(
         _linears, key, _prepare_linear(x, w, bias, activation, dtype, out_dtype, out)
@@ -260,7 +260,7 @@ def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 def check_unfused(activation: str | None) -> None:
     if activation is not None:
         raise RuntimeError(
-            f"this operator has no gradient with a fused {activation}: call matloom.linear, which splits it off"
+            f"a fused {activation} has no gradient: call matloom.linear, which splits it off"
         )
 
 
@@ -287,7 +287,8 @@ MATMUL = Operator(
     on_gpu=_multiply_on_gpu,
 )
 LINEAR = Operator(
-    "linear(Tensor x, Tensor w, Tensor? bias, str? activation, ScalarType? dtype, ScalarType out_dtype) -> Tensor",
+    "linear(Tensor x, Tensor w, Tensor? bias, str? activation, ScalarType? dtype, ScalarType out_dtype)"
+    " -> Tensor",
     apply_layer,
     _fake_linear,
     _save_linear,
