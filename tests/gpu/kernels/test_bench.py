@@ -6,8 +6,9 @@ from support.gpu import PLACE, torch
 from matloom.bench import suites, timing
 from matloom.bench.cases import Options
 from matloom.bench.checks import WrongResult
-from matloom.bench.gpu import device, layers, rungs
+from matloom.bench.gpu import device, layers, rungs, sequence
 from matloom.bench.harness import Run
+from matloom.bench.results import CHARTED_DETAILS
 
 
 @pytest.fixture(autouse=True)
@@ -63,3 +64,12 @@ def test_one_wrong_element_fails_a_product(wrong):
     result[3, 5] = wrong
     with pytest.raises(WrongResult):
         device.against_product(a, a, 1e-3)(result)
+
+
+def test_the_sequence_suite_records_what_the_report_charts(monkeypatch):
+    for name, value in (("_TOKENS", (8,)), ("_LSTM_WIDTH", 16), ("_ATTENTION_WIDTH", 32), ("_HEADS", 2)):
+        monkeypatch.setattr(sequence, name, value)
+    monkeypatch.setattr(sequence, "QUICK", timing.QUICK)
+    rows = [row for case in sequence.cases(Options(threads=(1,), quick=True)) for row in case.prepare()]
+    assert all(row.details.keys() == CHARTED_DETAILS["sequence"].keys() for row in rows)
+    assert [cells[-1] for cells in next(sequence.tables(rows)).rows] == ["8", "1", "16", "2"]
