@@ -28,7 +28,7 @@ def operands(queries=60, keys=90, key_heads=4):
     [
         ((60, 90), {"is_causal": True}),
         ((90, 60), {"is_causal": True}),
-        ((1, 2000), {"is_causal": True}),
+        ((1, 5000), {"is_causal": True}),
         ((60, 90, 2), {"enable_gqa": True, "scale": 0.1}),
         ((60, 90), {"attn_mask": torch.arange(5400).reshape(60, 90) % 7 > 2}),
         ((60, 90), {"attn_mask": torch.linspace(-3, 3, 180).reshape(2, 1, 1, 90)}),
@@ -60,7 +60,7 @@ def test_enabled_gives_torchs_result_layout_and_gradients(sizes, options, jobs):
     )
 
 
-def test_dropout_learned_masks_and_tiny_calls_stay_torchs():
+def test_dropout_learned_masks_and_tiny_backward_passes_stay_torchs():
     tensors, bias = operands(), random(60, 90, grad=True)
     torch.manual_seed(1)
     dropped = sdpa(*tensors, dropout_p=0.5)

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
+from importlib import import_module
 from types import ModuleType
 
 import numpy as np
@@ -13,11 +15,10 @@ _OVERLAP_EFFORT = 1000
 _LARGEST_RESULT = 1 << 50  # Bytes. No machine has them, and plans for far more would overflow.
 
 
-def torch_side() -> ModuleType:
+@cache
+def torch_side(module: str = "functional") -> ModuleType:
     """The functions for tensors. Whoever holds a tensor has imported torch already."""
-    import matloom.torch.functional  # A third of the cost of `from ... import`.
-
-    return matloom.torch.functional
+    return import_module(f"matloom.torch.{module}")
 
 
 def layout_of(array: np.ndarray) -> Layout:

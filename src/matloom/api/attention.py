@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from matloom.api.arrays import check_floats, float_result, layout_of
+from matloom.api.arrays import check_floats, float_result, layout_of, torch_side
 from matloom.cpu import threads
 from matloom.cpu.attention import Forward
 from matloom.cpu.attention_plan import Problem, cache_key, mask_key
@@ -29,9 +29,7 @@ def attention(
     """
     if not (type(q) is type(k) is type(v) is ndarray and (mask is None or type(mask) is ndarray)):
         if is_tensor(q) or is_tensor(k) or is_tensor(v) or is_tensor(mask):
-            import matloom.torch.attention
-
-            return matloom.torch.attention.attention(q, k, v, mask, causal, scale)
+            return torch_side("attention").attention(q, k, v, mask, causal, scale)
         q, k, v, mask = (
             np.asarray(q),
             np.asarray(k),

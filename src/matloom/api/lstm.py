@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from matloom.api.arrays import check_floats, float_result, layout_of
+from matloom.api.arrays import check_floats, float_result, layout_of, torch_side
 from matloom.cpu import threads
 from matloom.cpu.lstm import Forward, Problem
 from matloom.cpu.memo import memo, remember
@@ -25,9 +25,7 @@ def lstm(x: Any, w_ih: Any, w_hh: Any, bias: Any = None, state: Any = None) -> t
     if isinstance(w_ih, Weights) or isinstance(w_hh, Weights):
         raise TypeError("lstm takes its weights as arrays and packs them itself: pass `weights.unpack()`")
     if any(map(is_tensor, operands)):
-        import matloom.torch.lstm
-
-        return matloom.torch.lstm.lstm(*operands)
+        return torch_side("lstm").lstm(*operands)
     arrays = [
         *map(np.asarray, operands[:3]),
         *(each if each is None else np.asarray(each) for each in operands[3:]),

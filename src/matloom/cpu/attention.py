@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from matloom.cpu import host, native, paths, threads
-from matloom.cpu.attention_plan import Plan, Problem, T
+from matloom.cpu.attention_plan import Plan, Problem
 from matloom.cpu.kernels import arithmetic as arithmetics
 from matloom.cpu.kernels.attention import RUN, Settings, emit_attention
 from matloom.cpu.kernels.epilogue import Epilogue, Placement, emit_epilogue
@@ -22,6 +22,7 @@ from matloom.cpu.threads import Stage, Workers
 _STRIP = 12  # Rows whose scores stay in the first-level cache from one product to the next.
 _TASK_ROWS = 384  # Each task packs the keys and values anew.
 _DECODING_ROWS = 16
+_VALUE_CHUNK = 32  # In decoding, the values that are finished before the next are read.
 _SEGMENTED_ROWS = 96
 _SEGMENT_KEYS = 512  # At least.
 _ENOUGH_TASKS = 64
@@ -33,7 +34,7 @@ class Forward(Plan):
     def __init__(self, problem: Problem, workers: Workers, target: Target | None = None) -> None:
         super().__init__(problem, target or current())
         self.workers, self.rows, self._run = workers, self.queries * self.shared, threads.runner()
-        self.decodes = self.rows <= T.get("dr", _DECODING_ROWS) and all(
+        self.decodes = self.rows <= _DECODING_ROWS and all(
             each.strides[-1] == each.element.size for each in (problem.k, problem.v)
         )
         self._jobs: dict[int, tuple[bytes, int]] = {}
@@ -69,16 +70,16 @@ class Forward(Plan):
     def _token_block(self) -> int:
         if self.rows <= _SEGMENTED_ROWS:
             return self.queries
-        rows, count = T.get("rows", _TASK_ROWS), self.workers.threads
+        rows, count = _TASK_ROWS, self.workers.threads
         if count > 1:
             rows = min(rows, max(_SEGMENTED_ROWS // 2, self.items * self.rows // (4 * count)))
-        return even_block(self.queries, rows // self.shared, self.token_unit(T.get("strip", _STRIP)))
+        return even_block(self.queries, rows // self.shared, self.token_unit(_STRIP))
 
     def _in_place(self, queries: Rows, scores: Rows, totals: Rows) -> tuple[Kernel, Kernel]:
         """Multipliers that read keys and values once, in order, and ask for them ahead of time."""
         target, k, v = self.target, self.problem.k, self.problem.v
         score = dots_in_order(target, self.plain, k, self.rows, queries.stride, scores.stride)
-        reader, depth = in_place(chain_to(v.element, self.total), self.plain), T.get("vd", 32)
+        reader, depth = in_place(chain_to(v.element, self.total), self.plain), _VALUE_CHUNK
         shape = paths.tile_shape(target, self.rows)
         while shape[1] > 1 and shape[1] * target.lanes(self.plain.word) > self.value_width:
             shape = shape[0], shape[1] // 2
@@ -91,11 +92,11 @@ class Forward(Plan):
             0,
             WHOLE,
             depth,
-            T.get("va", 1) * depth * step,
+            depth * step,
             0,
             step,
         )
-        if step == self.value_width * v.element.size and T.get("lin", 1):
+        if step == self.value_width * v.element.size:
             # Between them the tiles ask for the next chunk from end to end, which memory serves twice as fast.
             tile_bytes = shape[1] * target.lanes(self.plain.word) * v.element.size
             walk = walk._replace(pace=tile_bytes, sweep=(depth - 1) * v.element.size)
@@ -106,13 +107,13 @@ class Forward(Plan):
         appendix, scratch = Appendix(self.target, Settings), Scratch(self.total.size)
         token_block, arithmetic = self._token_block(), self.plain
         if self.decodes:
-            strip, key_block = self.rows, T.get("dk", 256)
+            strip, key_block = self.rows, paths.CHUNK
         else:
-            # Packed keys and values take a quarter of the second-level cache.
-            room = host.caches().l2 // 4 // (max(self.width + self.value_width, 1) * self.total.size)
+            # Packed keys and values take at most half of the second-level cache.
+            room = host.caches().l2 // 2 // (max(self.width + self.value_width, 1) * self.total.size)
             strip, key_block = (
-                T.get("strip", _STRIP),
-                T.get("kb", min(max(room - room % 64, 128), paths.CHUNK)),
+                _STRIP,
+                min(max(room - room % 64, 128), paths.CHUNK),
             )
             if self.total.size == 4:
                 arithmetic = arithmetics.densest(self.target, q.element, k.element, self.total)

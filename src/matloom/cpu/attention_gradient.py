@@ -3,13 +3,13 @@
 from typing import Any
 
 from matloom.cpu import native, paths, threads
-from matloom.cpu.attention_plan import Plan, Problem, T
+from matloom.cpu.attention_plan import Plan, Problem
 from matloom.cpu.kernels.access import LINE
-from matloom.cpu.kernels.attention_gradient import Settings, TransposedTiling, emit_attention_gradient
+from matloom.cpu.kernels.attention_gradient import Settings, emit_attention_gradient
 from matloom.cpu.kernels.readers import Words
 from matloom.cpu.kernels.records import Rows
 from matloom.cpu.kernels.softmax import emit_softmax_gradient
-from matloom.cpu.kernels.tiles import Walk, emit_tiles
+from matloom.cpu.kernels.tiles import Tiling, Walk, emit_tiles
 from matloom.cpu.matmul import LONG_CYCLES
 from matloom.cpu.plugs import CYCLES_PER_THREAD, WHOLE, Appendix, Scratch, row_packer
 from matloom.cpu.schedule import Kernel, ceil_divide, even_block
@@ -17,7 +17,7 @@ from matloom.cpu.targets import Target, current
 from matloom.cpu.threads import Stage, Workers
 
 _STRIP = 48  # Rows, which are the depth of the products that give the keys' and values' gradients.
-_BLOCK_ROWS = 288
+_BLOCK_ROWS = 384
 _KEY_BLOCK = 128
 _ENOUGH_TASKS = 32
 
@@ -31,10 +31,8 @@ class Backward(Plan):
     def __init__(self, problem: Problem, workers: Workers, target: Target | None = None) -> None:
         super().__init__(problem, target or current())
         self.item_shape = (*self.leading, self.key_heads, self.group // self.shared)
-        strip, key_block = T.get("bstrip", _STRIP), T.get("bkb", _KEY_BLOCK)
-        token_block = even_block(
-            self.queries, T.get("brows", _BLOCK_ROWS) // self.shared, self.token_unit(strip)
-        )
+        strip, key_block = _STRIP, _KEY_BLOCK
+        token_block = even_block(self.queries, _BLOCK_ROWS // self.shared, self.token_unit(strip))
         keys = problem.k.shape[-2]
         most_parts = min(ceil_divide(self.queries, token_block), ceil_divide(keys, 2 * key_block))
         parts = max(1, min(most_parts, _ENOUGH_TASKS // self.items))
@@ -61,10 +59,9 @@ class Backward(Plan):
     def _transposed_tiles(self, left: Rows, right: Rows, columns: int) -> Kernel:
         """`left`'s columns meet `right`'s rows as they lie."""
         size, shape = self.total.size, paths.tile_shape(self.target, paths.ROW_BLOCK)
-        tiling = TransposedTiling(self.plain, Words(self.plain.word), *shape, stride=left.stride)
-        return Kernel(
-            emit_tiles, (tiling,), Walk(size, columns * size, LINE, right.stride, 0, WHOLE, paths.CHUNK)
-        )
+        tiling = Tiling(self.plain, Words(self.plain.word), *shape, is_left_transposed=True)
+        walk = Walk(size, columns * size, LINE, right.stride, 0, WHOLE, paths.CHUNK, left_step=left.stride)
+        return Kernel(emit_tiles, (tiling,), walk)
 
     def _parts(
         self, scratch: Scratch, rows: int, key_block: int, strip: int

@@ -24,7 +24,6 @@ from matloom.cpu.product import Layout
 from matloom.cpu.schedule import Kernel
 from matloom.cpu.targets import Target
 
-T = {}
 _MOST_SHARED = 16
 
 

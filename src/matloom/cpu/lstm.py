@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from matloom.cpu import host, native, paths, threads
-from matloom.cpu.attention_plan import T
 from matloom.cpu.kernels import arithmetic as arithmetics
 from matloom.cpu.kernels import driver
 from matloom.cpu.kernels.access import LINE
@@ -123,7 +122,7 @@ class _Plan:
             self.slab,
             self.row_block,
             self.tasks,
-            self.threads * (self.batch <= _FEW_ROWS) * T.get("shuttle", 1),
+            self.threads * (self.batch <= _FEW_ROWS),
             appendix.plug(pack),
             self.panel_stride,
             appendix.plug(multiply),
@@ -187,7 +186,7 @@ class Forward(_Plan):
             and GATES * self.hidden**2 * self.total.size > host.caches().l3 // 2
         )
         stays = self.tokens * self.batch < _ROWS_WORTH_PACKING or (is_narrow and self.batch <= 2)
-        if not (T.get("stays", stays) and weights.strides[1] == element.size):
+        if not (stays and weights.strides[1] == element.size):
             return self.packed(Matrix(element, *weights.strides), GATES, strides, workers)
         self.cut(_WIDEST_SLAB, workers)
         return None, dots_in_order(self.target, self.arithmetic, weights, self.batch, *strides)

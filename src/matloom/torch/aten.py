@@ -23,6 +23,8 @@ def _faster_dtypes() -> frozenset[torch.dtype]:
 
 
 DTYPES = _faster_dtypes()
+# Attention and the LSTM gain from being fused, and so in wide floats too.
+LAYER_DTYPES = {torch.float64, torch.float32} | {torch.float16, torch.bfloat16} & DTYPES
 
 
 def _result_shape(a: Tensor, b: Tensor, dimensions: tuple[int, int]) -> tuple[int, ...] | None:

@@ -132,14 +132,18 @@ def _gradients(
         *(() if mask is None else mask.stride()),
     )
     backward(tail, *(None if each is None else each.data_ptr() for each in (*tensors, statistics, *sums)))
-    by_head = [
-        sums[0].transpose(-3, -2).flatten(-5, -3),
-        *(each.squeeze(-3) if items[-1] == 1 else each.sum(-3) for each in sums[1:]),
-    ]
-    return tuple(
-        total.sum_to_size(with_heads(each.shape)).to(each.dtype).contiguous().view(each.shape)
-        for total, each in zip(by_head, (q, k, v), strict=True)
-    )
+    if backward.shared > 1:
+        sums[0] = sums[0].transpose(-3, -2)
+    heads = [(*items[:-2], backward.heads, 1), items, items]
+    return tuple(map(_gathered, sums, heads, (q, k, v)))
+
+
+def _gathered(sums: Tensor, items: tuple[int, ...], operand: Tensor) -> Tensor:
+    """An operand's gradient. The last axis of the `items` counts the uses of each of its heads."""
+    shape = operand.shape
+    if sums.numel() != operand.numel():
+        sums = sums.reshape(*items, *shape[-2:]).sum(-3).sum_to_size(with_heads(shape))
+    return sums.to(operand.dtype, memory_format=torch.contiguous_format).contiguous().view(shape)
 
 
 def _fake_gradients(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, ...]:
@@ -168,20 +172,21 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.save_for_backward(*inputs[:4], *output)
     ctx.options, ctx.keeps = inputs[4:6], inputs[7]
     ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
 
 
-def _backward(ctx: Any, grad: Tensor, _: Any) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, grad: Tensor | None, _: Any) -> tuple[Tensor | None, ...]:
+    if grad is None:
+        return (None,) * 8
     *operands, out, statistics = ctx.saved_tensors
-    call = GRADIENTS.entry(*operands, grad)
-    if call is None or not ctx.keeps or torch.is_grad_enabled() or needs_mask_gradient(operands[3]):
-        return *gradients_by_formula(lambda *each: [by_formula(*each, *ctx.options)], operands, [grad]), *[
-            None
-        ] * 4
-    return *call(*operands, out, grad, statistics, *ctx.options), *[None] * 5
-
-
-def needs_mask_gradient(mask: Tensor | None) -> bool:
-    return mask is not None and mask.requires_grad
+    call, learns_mask = (
+        GRADIENTS.entry(*operands, grad),
+        operands[3] is not None and operands[3].requires_grad,
+    )
+    if call is None or not ctx.keeps or torch.is_grad_enabled() or learns_mask:
+        gradients = gradients_by_formula(lambda *each: [by_formula(*each, *ctx.options)], operands, [grad])
+        return *gradients, None, None, None, None
+    return *call(*operands, out, grad, statistics, *ctx.options), None, None, None, None, None
 
 
 def _attend_on_gpu(
@@ -245,7 +250,8 @@ def attention(q: Any, k: Any, v: Any, mask: Any, causal: Any, scale: Any) -> Ten
     if mask is not None and mask.dtype != torch.bool and mask.dtype not in FLOATS:
         raise TypeError(f"attention: a mask is boolean or floating-point, not {mask.dtype}")
     scale = None if scale is None else attention_scale(scale, 1)
-    call, keeps = ATTENTION.entry(q, k, v, mask), needs_grad(q, k, v, mask)
+    call = ATTENTION.entry(q, k, v, mask)
+    keeps = call is not _attend and needs_grad(q, k, v, mask)
     alignment = LAST_WITH_LAST if causal else NOT_CAUSAL
     if call is not None and (q.is_cpu or not keeps):
         out: Tensor = call(q, k, v, mask, alignment, scale, False, keeps)[0]

@@ -10,7 +10,7 @@ from torch.nn import functional
 from matloom.cpu.lstm import Backward, Forward, Problem, kept_shapes
 from matloom.cpu.memo import memo, remember
 from matloom.sequence_shapes import lstm_shape
-from matloom.torch.aten import DTYPES
+from matloom.torch.aten import LAYER_DTYPES
 from matloom.torch.bridge import ELEMENTS, FLOATS, autocast_dtype, layout_of, new_result, sum_dtype, workers
 from matloom.torch.derivatives import gradients_by_formula
 from matloom.torch.operators import Operator, needs_grad
@@ -19,8 +19,6 @@ from matloom.torch.registry import Swap
 
 _forwards = memo()
 _backwards = memo()
-
-_FASTER_DTYPES = {torch.float64, torch.float32} | {torch.float16, torch.bfloat16} & DTYPES
 
 
 def _shape(operands: Any) -> tuple[int, ...]:
@@ -186,14 +184,12 @@ def _by_torch(x: Tensor, w_ih: Tensor, w_hh: Tensor, bias: Any, h: Any, c: Any) 
     state = [
         x.new_zeros(1, *shape[1:]) if each is None else each.to(x.dtype)[None].contiguous() for each in (h, c)
     ]
-    weights = (
-        [w_ih, w_hh]
-        if bias is None
-        else [w_ih, w_hh, bias.to(x.dtype), torch.zeros_like(bias, dtype=x.dtype)]
-    )
-    y, h, c = torch.lstm(
-        x, state, weights, bias is not None, 1, 0.0, needs_grad(x, *weights, *state), False, False
-    )
+    biases = [x.new_zeros(len(w_hh)) if each is None else each.to(x.dtype) for each in (bias, None)]
+    # cuDNN wants them in one block of memory, and warns otherwise.
+    parts = [w_ih, w_hh, *biases]
+    block = torch.cat([each.flatten() for each in parts]).split([each.numel() for each in parts])
+    weights = [flat.view(each.shape) for flat, each in zip(block, parts, strict=True)]
+    y, h, c = torch.lstm(x, state, weights, True, 1, 0.0, needs_grad(x, *weights, *state), False, False)
     return y, h[0], c[0]
 
 
@@ -256,7 +252,7 @@ class LSTM(Swap, replaces=["torch.nn.modules.rnn.LSTM"]):
         if not all(isinstance(each, Tensor) for each in tensors) or LSTM_LAYER.entry(*tensors) is None:
             return False
         dtypes = [autocast_dtype(each) or each.dtype for each in tensors]
-        if dtypes[0] not in _FASTER_DTYPES or dtypes.count(dtypes[0]) < len(dtypes):
+        if dtypes[0] not in LAYER_DTYPES or dtypes.count(dtypes[0]) < len(dtypes):
             return False
         if input.ndim not in (2, 3) or input.shape[-1] != self.input_size or 0 in input.shape:
             return False

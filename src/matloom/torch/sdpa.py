@@ -10,21 +10,22 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from matloom.torch.aten import DTYPES
+from matloom.torch.aten import LAYER_DTYPES
 from matloom.torch.attention import ATTENTION, FIRST_WITH_FIRST, NOT_CAUSAL, autocast
 from matloom.torch.operators import needs_grad
 from matloom.torch.registry import MODEL_STEPS, override
 
-_FASTER_DTYPES = {torch.float64, torch.float32} | {torch.float16, torch.bfloat16} & DTYPES
-# In wide floats, torch is done with fewer multiply-adds than this before our call from Python has begun.
-_LEAST_WORK = 1 << 17
+# With fewer multiply-adds than this, torch has finished a backward pass in wide floats before ours has begun.
+_LEAST_TRAINING_WORK = 1 << 21
 
 
-def _is_faster(q: Tensor, k: Tensor) -> bool:
-    """The fixed rule. It holds for both passes."""
-    if q.dtype not in _FASTER_DTYPES:
+def _is_faster(q: Tensor, k: Tensor, trains: bool) -> bool:
+    """The fixed rule. Without gradients size plays no part: handing a call back costs as much as serving it."""
+    if q.dtype not in LAYER_DTYPES:
         return False
-    return torch.compiler.is_compiling() or q.numel() * k.shape[-2] * 2 >= _LEAST_WORK
+    if not trains or q.dtype.itemsize == 2 or torch.compiler.is_compiling():
+        return True
+    return 2 * q.numel() * k.shape[-2] >= _LEAST_TRAINING_WORK
 
 
 def _fits(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, enable_gqa: bool) -> bool:
@@ -71,11 +72,12 @@ def _ours(
         return NotImplemented
     if scale is not None and not abs(scale) < math.inf:
         return NotImplemented
-    if not (_fits(query, key, value, attn_mask, enable_gqa) and _is_faster(query, key)):
+    keeps = call is not ATTENTION.compute and needs_grad(query, key, value)
+    if not (_fits(query, key, value, attn_mask, enable_gqa) and _is_faster(query, key, keeps)):
         return NotImplemented
     # Callers rely on the order in memory that torch's fused kernel gives.
     like_q = query.ndim == 4 and query.stride(-1) == 1 and query.shape[-1] == value.shape[-1]
-    causal, keeps = FIRST_WITH_FIRST if is_causal else NOT_CAUSAL, needs_grad(query, key, value)
+    causal = FIRST_WITH_FIRST if is_causal else NOT_CAUSAL
     return call(query, key, value, attn_mask, causal, scale, like_q, keeps)[0]
 
 
@@ -91,8 +93,13 @@ def scaled_dot_product_attention(
     )
 
 
-# All that is in a call by transformers besides the arguments that `_or_transformers` names, and changes the result.
-_SPECIAL_OPTIONS = ("position_bias", "softcap", "cache", "head_mask", "output_attentions")
+# Options of transformers' function that we do not serve.
+_SPECIAL_OPTIONS = frozenset(["position_bias", "softcap", "cache", "head_mask", "output_attentions"])
+
+
+def _is_special(options: dict[str, Any]) -> bool:
+    given = _SPECIAL_OPTIONS.intersection(options)
+    return bool(given) and any(options[name] is not None and options[name] is not False for name in given)
 
 
 def _or_transformers(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -102,10 +109,12 @@ def _or_transformers(original: Callable[..., Any]) -> Callable[..., Any]:
     def attend(
         module: Any, query: Any, key: Any, value: Any, attention_mask: Any, *rest: Any, **options: Any
     ) -> Any:
-        is_special = any(
-            options.get(name) is not None and options[name] is not False for name in _SPECIAL_OPTIONS
-        )
-        if hasattr(module, "_matloom_attention") and not rest and not is_special and query.ndim == 4:
+        if (
+            hasattr(module, "_matloom_attention")
+            and not rest
+            and not _is_special(options)
+            and query.ndim == 4
+        ):
             is_causal = options.get("is_causal")
             is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
             is_causal = bool(query.shape[2] > 1 and attention_mask is None and is_causal)

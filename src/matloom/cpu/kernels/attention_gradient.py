@@ -4,7 +4,6 @@ An item's blocks of rows, and its blocks of keys, are each dealt out in turn to 
 part p of the rows and part p + s of the keys, so no two tasks add to one gradient at once, and the order is fixed.
 """
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from matloom.cpu.kernels import ENTRY
@@ -13,21 +12,9 @@ from matloom.cpu.kernels.attention import RUN, AttentionTask, Geometry, Strided
 from matloom.cpu.kernels.convert import Element
 from matloom.cpu.kernels.driver import Plug
 from matloom.cpu.kernels.records import Rows
-from matloom.cpu.kernels.tiles import Tiling
 from matloom.cpu.targets import Target
 from matloom.cpu.threads import TASK
 from matloom.jit import Builder, Pointer, Value, vectors
-
-
-@dataclass(frozen=True)
-class TransposedTiling(Tiling):
-    """For a left operand that lies transposed, `stride` bytes from one depth to the next."""
-
-    stride: int = 0
-
-    @property
-    def left_step_bytes(self) -> int:
-        return self.stride
 
 
 class Operands(NamedTuple):

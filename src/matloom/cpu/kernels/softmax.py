@@ -142,7 +142,7 @@ def emit_reach(code: Builder, target: Target, spec: Softmax) -> None:
                 with code.when(end.value >= lanes):
                     mask = strip.mask(key, lanes, None)
                     flags = mask != -math.inf if mask.type.kind == "float" else mask
-                    attends.value = flags.view(Type("uint", lanes)).to(I32)
+                    attends.value = flags.view(Type.of("uint", lanes, 0)).to(I32)
                 stop_if(attends.value != 0)
                 end.value = key
             reach.value = code.maximum(reach.value, end.value)
