@@ -3,19 +3,19 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from matloom.api.attention import attention
-from matloom.api.convolution import avg_pool2d, conv2d, max_pool2d
-from matloom.api.explain import explain
 from matloom.api.linear import linear
-from matloom.api.lstm import lstm
 from matloom.api.matmul import matmul
-from matloom.api.pack import pack
 from matloom.cpu.threads import get_threads, set_threads
 from matloom.formats import Weights, load, save
 
 if TYPE_CHECKING:
     from matloom import gpu as gpu
     from matloom import torch as torch
+    from matloom.api.attention import attention
+    from matloom.api.convolution import avg_pool2d, conv2d, max_pool2d
+    from matloom.api.explain import explain
+    from matloom.api.lstm import lstm
+    from matloom.api.pack import pack
     from matloom.planner import Plan, plan, rank_hardware
 
 __all__ = [
@@ -39,11 +39,25 @@ __all__ = [
 ]
 __version__ = "0.1.0"
 
+# These are imported when they are first used, which keeps `import matloom` quick.
+_MODULES = {
+    "attention": "api.attention",
+    **dict.fromkeys(("avg_pool2d", "conv2d", "max_pool2d"), "api.convolution"),
+    "explain": "api.explain",
+    "lstm": "api.lstm",
+    "pack": "api.pack",
+    **dict.fromkeys(("Plan", "plan", "rank_hardware"), "planner"),
+}
+
 
 def __getattr__(name: str) -> Any:
-    """The planner and the parts that need PyTorch are imported when they are first used."""
-    if name in ("Plan", "plan", "rank_hardware"):
-        return getattr(import_module("matloom.planner"), name)
     if name in ("gpu", "torch"):
         return import_module(f"matloom.{name}")
-    raise AttributeError(f"module 'matloom' has no attribute {name!r}")
+    if name not in _MODULES:
+        raise AttributeError(f"module 'matloom' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"matloom.{_MODULES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_MODULES})

@@ -19,7 +19,17 @@ from support.products import assert_product, is_float, laid_out, random_matrix
 from support.targets import SHAPES, using_target
 
 # Each height of tile, edges on both sides of a vector, and more than one block in each dimension.
-SIZES = [(3, 1, 1), (4, 8, 8), (5, 33, 15), (7, 17, 65), (13, 300, 31), (55, 1100, 70), (6, 40, 1100)]
+SIZES = [
+    (3, 1, 1),
+    (20, 1, 43),
+    (40, 3, 50),
+    (4, 8, 8),
+    (5, 33, 15),
+    (7, 17, 65),
+    (13, 300, 31),
+    (55, 1100, 70),
+    (6, 40, 1100),
+]
 
 
 def check_every_path(target, sizes, dtypes, loop, layouts):

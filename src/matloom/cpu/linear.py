@@ -23,11 +23,20 @@ from matloom.cpu.targets import Target, current
 from matloom.cpu.threads import Workers
 from matloom.formats import GROUP_SIZE, PANEL_ROWS
 
-T = paths.T
 _CHUNK = 256
 _GROUP_CHUNK = 1024  # With rounded inputs each group is one addition.
 _SCALES = {"float8_e4m3fn": FLOAT8_FACTOR, "int8": 1.0, "int4": 1.0}
 _COLUMN_BLOCK = 256
+_AHEAD = 1024  # Bytes along a panel that a lone strip prefetches.
+# Widening in registers is repeated for every strip. With more rows, a block is widened once into the cache.
+_MOST_ROWS_STREAMED = {
+    "float32": 96,
+    "bfloat16": 48,
+    "float16": 36,
+    "float8_e4m3fn": 12,
+    "int8": 2,
+    "int4": 2,
+}
 
 
 def _panel_strides(format: str, depth: int) -> PanelStrides:
@@ -46,12 +55,10 @@ def _streamed(
         tiling.reader.step_bytes,
     )
     span = max(tiling.vectors * lanes, PANEL_ROWS)
-    room = (
-        min(host.caches().l2, 1 << 20) // T["w_l2"] // (chunk // tiling.step_depth * tiling.left_step_bytes)
-    )
+    room = min(host.caches().l2, 1 << 20) // 3 // (chunk // tiling.step_depth * tiling.left_step_bytes)
     rows = even_block(product.rows, room, tiling.rows)
     depth = min(max(1, room // rows), ceil_divide(max(product.depth, 1), chunk)) * chunk
-    walk = Walk(0, 0, strides.codes, size, strides.scales, span, chunk, ahead=T["w_ahead"], pace=size)
+    walk = Walk(0, 0, strides.codes, size, strides.scales, span, chunk, ahead=_AHEAD, pace=size)
     if (strips := ceil_divide(rows, tiling.rows)) > 1:
         # Each strip asks for its share of the next chunk, so that memory is never idle.
         steps, pace = ceil_divide(min(chunk, product.depth), tiling.step_depth), ceil_divide(size, strips)
@@ -74,7 +81,7 @@ def _rounded(target: Target, product: Product, format: str, reader: Groups) -> P
     method, left = method_for(target, reader), product.left
     shape = (6, 2) if target.registers == 32 else (4, 2)
     if product.rows == 1:
-        shape = (1, T.get("gv", max(2, PANEL_ROWS // target.lanes(FLOAT32.storage))))
+        shape = (1, max(2, PANEL_ROWS // target.lanes(FLOAT32.storage)))
     tiling = GroupTiling(arithmetics.PLAIN[FLOAT32], reader, *shape, "panels", method)
     path = _streamed(target, product, format, tiling, _GROUP_CHUNK, 0.5)
     spec = (left.element, left.column == left.element.size, method)
@@ -93,9 +100,7 @@ def _exact(target: Target, product: Product, format: str) -> Path:
             arithmetics.BFLOAT_PAIRS, Words(arithmetics.BFLOAT_PAIRS.word), *shape, streams="panels"
         )
         return paths.with_left(_streamed(target, product, format, tiling, 2 * _CHUNK, 0.5), target, product)
-    # Widening in registers is repeated for every strip of rows.
-    most_rows = 2 if isinstance(reader, Groups) else 12 if format == "float8_e4m3fn" else T["widen"]
-    if product.loop == FLOAT32 and (product.rows <= most_rows or format == "float32"):
+    if product.loop == FLOAT32 and product.rows <= _MOST_ROWS_STREAMED[format]:
         tiling = Tiling(
             arithmetic,
             reader,

@@ -17,7 +17,7 @@ LONG_CYCLES = 30_000  # Shorter calls keep the GIL: getting it back can take lon
 
 _FEW_SUMS = 1 << 14
 _PARTIAL_SUMS = 1 << 18
-_LEAST_DEPTH_SHARE = 1024
+_LEAST_DEPTH_SHARE = 512
 _LEAST_PART_CYCLES = 40_000
 
 

@@ -10,6 +10,7 @@ from matloom.cpu.kernels.arithmetic import Arithmetic
 from matloom.cpu.kernels.convert import Element
 from matloom.cpu.kernels.crossed import MOST_COLUMNS, CrossedTiling, TwoWords, emit_crossed
 from matloom.cpu.kernels.dots import Dots, emit_dots
+from matloom.cpu.kernels.outer import emit_outer
 from matloom.cpu.kernels.packing import Packing, Strides, emit_packer
 from matloom.cpu.kernels.readers import Words, in_place, is_ready
 from matloom.cpu.kernels.tiles import Tiling, Walk, emit_tiles
@@ -37,16 +38,7 @@ _CALL_CYCLES = 60
 _TILE_CYCLES = 25
 _PARTIAL_STORE_CYCLES = 12
 
-T = {
-    "skinny_depth": 16,
-    "st": 1,
-    "ahead": 256,
-    "nc": 2,
-    "tp": 6,
-    "w_ahead": 1024,
-    "widen": 36,
-    "w_l2": 3,
-}
+T: dict[str, int] = {}
 
 
 def tile_shape(target: Target, rows: int) -> tuple[int, int]:
@@ -58,6 +50,11 @@ def tile_shape(target: Target, rows: int) -> tuple[int, int]:
 
 def _chain(matrix: Matrix, loop: Element) -> tuple[Element, ...]:
     return (matrix.element,) if matrix.element == loop else (matrix.element, loop)
+
+
+def _cached_bytes() -> int:
+    """An operand up to this size may well be in a cache, from where prefetching gains nothing."""
+    return min(host.caches().l3 // 2, 4 << 20)
 
 
 def _crowding(stride: int) -> int:
@@ -95,6 +92,7 @@ def packer(
     *,
     is_right: bool,
     padding: int = 1,
+    is_loose: bool = False,
 ) -> tuple[Kernel, float]:
     """The packer for `count` rows of a matrix whose columns are the depth, and its cycles."""
     size, lanes = matrix.element.size, target.lanes(arithmetic.word)
@@ -103,11 +101,12 @@ def packer(
     else:
         along_depth = count == 1 or (depth > 1 and abs(matrix.column) <= abs(matrix.row))
         adjacent = (matrix.column if along_depth else matrix.row) == size or count == depth == 1
-    spec = Packing(_chain(matrix, loop), arithmetic, is_right, along_depth, adjacent, padding)
+    is_loose &= adjacent and (not along_depth or arithmetic.run == padding == 1)
+    spec = Packing(_chain(matrix, loop), arithmetic, is_right, along_depth, adjacent, padding, is_loose)
     words = ceil_divide(depth, arithmetic.run)
     lines, length = (count, words) if along_depth else (words, count)
     is_transposed = along_depth == is_right
-    whole = (lines - lines % lanes if is_transposed else lines) * (length // lanes)
+    whole = (lines - lines % lanes if is_transposed else lines) * ((length + is_loose * (lanes - 1)) // lanes)
     ragged = (round_up(lines, lanes) if is_transposed else lines) * ceil_divide(length, lanes) - whole
     cycles = (
         (whole + ragged) * (4.5 if is_transposed else 2)
@@ -142,14 +141,25 @@ def with_left(path: Path, target: Target, product: Product) -> Path:
             is_plain
             and left.row == size
             and left.column
-            and passes <= (16 if fits else T["tp"] / _crowding(left.column))
+            and passes <= (16 if fits else 6 / _crowding(left.column))
         ):
             walk = Walk(*path.multiply.settings)._replace(left_step=left.column)
+            unpacked = unpacked._replace(
+                cycles=path.cycles._replace(left=unpacked.cycles.left * (1.5 if fits else 3))
+            )
             return unpacked._replace(
                 multiply=Kernel(emit_tiles, (replace(tiling, is_left_transposed=True),), walk)
             )
     kernel, cycles = packer(
-        target, left, product.rows, product.depth, product.loop, arithmetic, is_right=False, padding=padding
+        target,
+        left,
+        product.rows,
+        product.depth,
+        product.loop,
+        arithmetic,
+        is_right=False,
+        padding=padding,
+        is_loose=True,
     )
     row_bytes = odd_lines(round_up(words, max(OVERRUN, padding)) * arithmetic.word.size)
     return path._replace(pack_left=kernel, left_row_bytes=row_bytes, cycles=path.cycles._replace(left=cycles))
@@ -167,7 +177,7 @@ def packed_path(
     lanes, words = target.lanes(arithmetic.word), ceil_divide(depth, arithmetic.run)
     shape = tile_shape(target, product.rows)
     width = shape[1] * lanes
-    columns = min(host.caches().l2, 1 << 20) // T["nc"] // (words * arithmetic.word.size)
+    columns = min(host.caches().l2, 1 << 20) // 2 // (words * arithmetic.word.size)
     tiling = Tiling(arithmetic, Words(arithmetic.word), *shape)
     walk = Walk(0, 0, odd_lines(round_up(words, 2 * OVERRUN) * LINE), LINE, 0, span=1 << 40, chunk=depth)
     cycles = tile_cycles(
@@ -199,6 +209,7 @@ def _blocked(target: Target, product: Product, arithmetic: Arithmetic) -> Path:
         product.loop,
         arithmetic,
         is_right=True,
+        is_loose=True,
     )
     return packed_path(target, product, arithmetic, *right, depth_block(product.depth, arithmetic))
 
@@ -247,12 +258,14 @@ def _unpacked(target: Target, product: Product) -> Path | None:
         name, block = "small", (ROW_BLOCK, walk.chunk, 1024)
     elif product.rows <= _SKINNY_ROWS:
         # A few of its rows at a time, from end to end, is the order in which memory is fastest.
-        depth = 8 if product.rows <= 2 and crowding >= 8 else T["skinny_depth"]
-        streams = "rows" if total_bytes > host.caches().l2 * T["st"] else None
+        depth = 8 if product.rows <= 2 and crowding >= 8 else 16 if product.rows <= 2 or crowding >= 4 else 32
+        is_short = product.columns * size <= 2048
+        is_far = total_bytes > (host.caches().l2 if is_short or product.rows > 2 else _cached_bytes())
+        streams = "rows" if is_far else None
         walk = walk._replace(
             span=width if product.rows > shape[0] else walk.span,
             chunk=depth,
-            ahead=T["ahead"],
+            ahead=depth * right.row if is_short else 4 * LINE,
             pace=right.row,
         )
         name, block = (
@@ -274,28 +287,44 @@ def _unpacked(target: Target, product: Product) -> Path | None:
     )
 
 
+def _outer(target: Target, product: Product) -> Path:
+    arithmetic = arithmetics.plain(product.loop)
+    lanes = target.lanes(arithmetic.word)
+    multiply = Kernel(
+        emit_outer, (arithmetic, _chain(product.right, product.loop)), Walk(0, 0, 0, 0, 0, 0, 1)
+    )
+    cycles = Cycles(product.rows * (2 * product.columns / lanes + 8), 0, 0)
+    return Path("small", arithmetic, multiply, (1, lanes), (ROW_BLOCK // 3, 1, 2048), cycles)
+
+
 def _dots(target: Target, product: Product, arithmetic: Arithmetic) -> Path:
     if arithmetic.biased:
         arithmetic = arithmetics.PAIRS
     lanes, right = target.lanes(arithmetic.word), product.right
     rows, columns, run = min(6, target.registers // 5), min(4, lanes), lanes * arithmetic.run
+    if product.rows == 1:
+        rows, columns = 1, min(8 if product.columns > 4 else 4, lanes)
     strips = ceil_divide(product.rows, rows)
     height, chain = product.rows / strips, _chain(right, product.loop)
     widening = 0 if is_ready(chain, arithmetic.right) else 1.5
-    step = max(_LATENCY / (2 if product.rows == 1 else 1), (height + widening) * columns / 2 * 1.1)
+    step = max(_LATENCY / (2 if product.rows * columns <= 4 else 1), (height + widening) * columns / 2 * 1.1)
     cycles = (
         strips
         * ceil_divide(product.columns, columns)
-        * (ceil_divide(product.depth, run) * step + 25 + 8 * height)
+        * (
+            ceil_divide(product.depth, run) * step
+            + 20
+            + columns * (3 * height + 6 * (product.depth % run > 0))
+        )
     )
     # The columns of a tile stay in the first-level cache while every row passes, and the rows in the second.
-    chunk = min(128 * run, host.caches().l1 // 2 // (columns * right.element.size) // LINE * LINE)
+    chunk = min(128 * run, host.caches().l1 // 2 // (4 * right.element.size) // LINE * LINE)
     block_rows = min(product.rows, ROW_BLOCK)
     depth = even_block(
         product.depth, max(chunk, host.caches().l2 // 2 // (block_rows * arithmetic.left.size)), LINE
     )
     chunk = even_block(depth, chunk, LINE)
-    is_far = product.items * product.depth * product.columns * right.element.size > host.caches().l2
+    is_far = product.items * product.depth * product.columns * right.element.size > _cached_bytes()
     ahead = chunk * right.element.size * is_far
     walk = Walk(
         0,
@@ -335,7 +364,7 @@ def _ways(target: Target, product: Product) -> Iterator[Path | None]:
     ):
         yield _crossed(target, product)
     if (right.column == right.element.size or product.columns == 1) and product.loop.name != "bool":
-        yield _unpacked(target, product)
+        yield _outer(target, product) if product.depth == 1 else _unpacked(target, product)
     if right.row == right.element.size and min(product.rows, product.columns) <= 2 * _SKINNY_ROWS:
         yield _dots(target, product, arithmetic)
 
@@ -367,7 +396,9 @@ def choose(target: Target, product: Product) -> tuple[Product, Path]:
     ways = [product, product.transposed]
     # Long adjacent rows of `out` settle it, which halves the time that choosing takes.
     wide = [each for each in ways if each.columns >= _WIDE and each.out.column == each.out.element.size]
-    options = [(each, path) for each in wide[:1] or ways for path in candidates(target, each)]
+    options = [
+        (each, path) for each in ("force" not in T and wide[:1]) or ways for path in candidates(target, each)
+    ]
     if "force" in T:
         return options[T["force"] % len(options)]
     return min(options, key=lambda option: sum(option[1].cycles))

@@ -23,15 +23,16 @@ class Variable:
     """A value that loops and branches can change. It lives in a register."""
 
     def __init__(self, slot: Pointer) -> None:
-        self._slot = slot
+        self._slot, self._place = slot, f"{slot.element}, {slot}, align 1"
 
     @property
     def value(self) -> Value:
-        return self._slot[0]
+        return self._slot.code.emit(self._slot.element, f"load {self._place}")
 
     @value.setter
     def value(self, item: Operand) -> None:
-        self._slot[0] = self._slot.code.coerce(item, self._slot.element)
+        code = self._slot.code
+        code.lines.append(f"store {code.coerce(item, self._slot.element)}, ptr {self._slot.name}, align 1")
 
 
 class Builder(Listing):

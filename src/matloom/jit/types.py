@@ -3,21 +3,30 @@
 from __future__ import annotations
 
 import struct
+from dataclasses import dataclass, field
 from functools import cache
-from typing import Literal, NamedTuple
+from typing import Literal
 
 _FLOAT_NAMES = {16: "half", 32: "float", 64: "double"}
 
 
-class Type(NamedTuple):
-    """A scalar, or with `lanes` a vector of them."""
+@dataclass(frozen=True, eq=False)
+class Type:
+    """A scalar, or with `lanes` a vector of them. There is one object for each, which `of` gives."""
 
     kind: Literal["float", "int", "uint", "pointer"]
     bits: int
-    lanes: int = 0
+    lanes: int
+    spelling: str = field(repr=False)
+
+    @staticmethod
+    @cache
+    def of(kind: Literal["float", "int", "uint", "pointer"], bits: int, lanes: int, /) -> Type:
+        element = "ptr" if kind == "pointer" else _FLOAT_NAMES[bits] if kind == "float" else f"i{bits}"
+        return Type(kind, bits, lanes, f"<{lanes} x {element}>" if lanes else element)
 
     def vector(self, lanes: int) -> Type:
-        return Type(self.kind, self.bits, lanes)
+        return self if lanes == self.lanes else Type.of(self.kind, self.bits, lanes)
 
     @property
     def scalar(self) -> Type:
@@ -34,7 +43,7 @@ class Type(NamedTuple):
         return f"{f'v{self.lanes}' if self.lanes else ''}{'f' if self.kind == 'float' else 'i'}{self.bits}"
 
     def __str__(self) -> str:
-        return _spelling(self)
+        return self.spelling
 
     def literal(self, number: float) -> str:
         """A scalar constant of this type's element."""
@@ -45,22 +54,16 @@ class Type(NamedTuple):
             form = {16: "e", 32: "f", 64: "d"}[self.bits]
             rounded = struct.unpack(form, struct.pack(form, number))[0]
             return "0x" + struct.pack(">d", rounded).hex().upper()
+        if type(number) is int and 0 <= number < 1 << self.bits - 1:
+            return str(number)
         if number != int(number):
             raise TypeError(f"{number} is no value of {self}")
         half = 1 << (self.bits - 1)
         return str((int(number) + half) % (2 * half) - half)
 
 
-@cache
-def _spelling(of: Type) -> str:
-    element = (
-        "ptr" if of.kind == "pointer" else _FLOAT_NAMES[of.bits] if of.kind == "float" else f"i{of.bits}"
-    )
-    return f"<{of.lanes} x {element}>" if of.lanes else element
-
-
-BOOL = Type("uint", 1)
-I8, I16, I32, I64 = (Type("int", bits) for bits in (8, 16, 32, 64))
-U8, U16, U32, U64 = (Type("uint", bits) for bits in (8, 16, 32, 64))
-F16, F32, F64 = (Type("float", bits) for bits in (16, 32, 64))
-PTR = Type("pointer", 64)
+BOOL = Type.of("uint", 1, 0)
+I8, I16, I32, I64 = (Type.of("int", bits, 0) for bits in (8, 16, 32, 64))
+U8, U16, U32, U64 = (Type.of("uint", bits, 0) for bits in (8, 16, 32, 64))
+F16, F32, F64 = (Type.of("float", bits, 0) for bits in (16, 32, 64))
+PTR = Type.of("pointer", 64, 0)

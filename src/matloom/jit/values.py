@@ -32,6 +32,10 @@ _INSTRUCTIONS = {
 _COLUMN = {"float": 0, "int": 1, "uint": 2, "pointer": 2}
 
 
+def _vector_literal(element: Type, numbers: tuple[float, ...]) -> str:
+    return f"<{element} " + f", {element} ".join(map(element.literal, numbers)) + ">"
+
+
 class Listing:
     """The text of the function being written."""
 
@@ -46,9 +50,9 @@ class Listing:
 
     def constant(self, of: Type, numbers: float | Iterable[float]) -> Value:
         """One number in every lane, or a number for each."""
-        if isinstance(numbers, Iterable):
-            items = [f"{of.scalar} {of.literal(number)}" for number in numbers]
-            return Value(self, of.vector(len(items)), f"<{', '.join(items)}>")
+        if hasattr(numbers, "__iter__"):
+            lanes = tuple(numbers)
+            return Value(self, of.vector(len(lanes)), _vector_literal(of.scalar, lanes))
         text = of.literal(numbers)
         return Value(self, of, f"splat ({of.scalar} {text})" if of.lanes else text)
 
@@ -63,7 +67,7 @@ class Listing:
             return self.constant(to, operand)
         if to.lanes and not operand.type.lanes:
             operand = operand.splat(to.lanes)
-        if operand.type != to:
+        if operand.type is not to:
             raise TypeError(f"expected {to!r}, got {operand.type!r}")
         return operand
 
@@ -80,7 +84,12 @@ class Listing:
 
 def _operator(symbol: str, reflected: bool = False) -> Callable[[Value, Operand], Value]:
     def apply(self: Value, other: Operand) -> Value:
-        left, right = self.code.alike(other, self) if reflected else self.code.alike(self, other)
+        if isinstance(other, Value) and other.type is not self.type:
+            left, right = self.code.alike(self, other)
+        else:
+            left, right = self, self.code.coerce(other, self.type)
+        if reflected:
+            left, right = right, left
         instruction = _INSTRUCTIONS[symbol][_COLUMN[left.type.kind]]
         if not instruction:
             raise TypeError(f"{left.type} has no operator {symbol}")
@@ -99,7 +108,7 @@ class Value:
         self.code, self.type, self.name = code, of, name
 
     def __str__(self) -> str:
-        return f"{self.type} {self.name}"
+        return f"{self.type.spelling} {self.name}"
 
     def __bool__(self) -> bool:
         raise TypeError("a kernel's value is unknown until it runs: use `code.when` or `code.select`")
@@ -199,7 +208,9 @@ class Pointer(Value):
         return self._advance(U8, count)
 
     def __getitem__(self, index: Operand) -> Value:
-        return self.code.emit(self.element, f"load {self.element}, {self + index}, align 1")
+        return self.code.emit(
+            self.element, f"load {self.element.spelling}, ptr {(self + index).name}, align 1"
+        )
 
     def vector(self, index: Operand, lanes: int) -> Value:
         """`lanes` consecutive elements."""
@@ -209,7 +220,7 @@ class Pointer(Value):
         """Store an element, or a vector of them."""
         lanes = item.type.lanes if isinstance(item, Value) else 0
         stored = self.code.coerce(item, self.element.vector(lanes or self.element.lanes))
-        self.code.lines.append(f"store {stored}, {self + index}, align 1")
+        self.code.lines.append(f"store {stored}, ptr {(self + index).name}, align 1")
 
     def fields(self, record: Any) -> Any:
         """The `record`, a NamedTuple class of 64-bit integers, that is stored here."""

@@ -60,5 +60,10 @@ def runs(code: Builder, length: Value, lanes: int) -> Iterator[tuple[Value, Valu
         yield whole, length - whole
 
 
+def runs_on(stride: Value, lines_after: Value, reach: int) -> Value:
+    """Whether `reach` bytes past a line's end still lie within its array, and in no page that the lines skip."""
+    return (stride > 0) & (stride < 4096) & (lines_after * stride >= reach)
+
+
 def clamp(code: Builder, count: Operand, most: Operand) -> Value:
     return code.maximum(code.minimum(count, most), 0)

@@ -73,7 +73,7 @@ def _tail_fit(degree: int) -> tuple[float, list[float]]:
 
 
 def gelu(code: Builder, x: Value) -> Value:
-    middle, coefficients = _tail_fit(8 if x.type.bits == 32 else 22)
+    middle, coefficients = _tail_fit(8 if x.type.bits == 32 else 24)
     t = 1.0 / code.fma(abs(x), math.sqrt(0.5), 2.0)
     tail = exp(code, x * x * -0.5) * t * _polynomial(code, t - middle, coefficients)
     return x * code.select(x < 0, tail, 1.0 - tail)

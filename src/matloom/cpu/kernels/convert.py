@@ -55,7 +55,7 @@ def can_cast(source: Element, to: Element) -> bool:
 
 
 def _swap_bytes(code: Builder, stored: Value) -> Value:
-    bits = stored.view(Type("uint", stored.type.bits))
+    bits = stored.view(Type.of("uint", stored.type.bits, 0))
     return code.intrinsic(f"bswap.{bits.type.suffix}", bits.type, bits).view(stored.type.scalar)
 
 

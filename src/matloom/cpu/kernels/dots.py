@@ -7,13 +7,13 @@ In its `Walk`, `panel_stride` goes from one column to the next.
 from typing import Any, NamedTuple
 
 from matloom.cpu.kernels import ENTRY
-from matloom.cpu.kernels.access import LINE, load
+from matloom.cpu.kernels.access import LINE, load, runs, runs_on
 from matloom.cpu.kernels.arithmetic import Arithmetic
 from matloom.cpu.kernels.convert import Element, cast
 from matloom.cpu.kernels.deposit import Edge, deposit
 from matloom.cpu.kernels.tiles import MULTIPLIER, Walk, row_tiles
 from matloom.cpu.targets import Target
-from matloom.jit import I64, Builder, Pointer, Value, vectors
+from matloom.jit import I64, Builder, Pointer, Type, Value, vectors
 
 
 class Dots(NamedTuple):
@@ -32,24 +32,29 @@ def _tile(
     depth: Value,
     ahead: Value,
     walk: Walk,
+    may_run_on: Value,
 ) -> list[Value]:
     """For each row, a vector of its sums with the columns."""
     arithmetic = spec.arithmetic
     lanes = target.lanes(arithmetic.word)
     run = lanes * arithmetic.run
     # A lone row takes two vectors of depth at a time, in sums of their own, to keep enough in flight.
-    ways = 2 if len(left) == 1 else 1
+    ways = 2 if len(left) == 1 and len(right) <= 4 else 1
     sums = [
         [[code.variable(arithmetic.total.storage.vector(lanes), 0) for _ in right] for _ in left]
         for _ in range(ways)
     ]
 
-    def advance(way: int, k: Value, count: Value | None) -> None:
+    def read(column: Pointer, count: Value | None, is_loose: bool) -> Value:
+        if count is None or not is_loose:
+            return load(code, target, column, run, count)
+        places = code.constant(Type.of("int", column.element.bits, 0), range(run))
+        return code.select(places < count.to(places.type.scalar), column.vector(0, run), 0)
+
+    def advance(way: int, k: Value, count: Value | None, is_loose: bool = False) -> None:
         factors = [load(code, target, row + k, run, count).view(arithmetic.word) for row in left]
         for j, column in enumerate(right):
-            numbers = cast(
-                code, target, load(code, target, column + k, run, count), *spec.chain, arithmetic.right
-            )
+            numbers = cast(code, target, read(column + k, count, is_loose), *spec.chain, arithmetic.right)
             for row, factor in zip(sums[way], factors, strict=True):
                 row[j].value = arithmetic.accumulate(
                     code, target, row[j].value, factor, numbers.view(arithmetic.word)
@@ -70,8 +75,9 @@ def _tile(
         for index in range(stride // run):
             advance(index % ways, k + index * run, None)
         position.value = code.opaque(k + stride)
-    with code.loop(whole, depth, run) as k:
-        advance(0, k, code.minimum(depth - k, run))
+    for k, count in runs(code, depth - whole, run):
+        for is_loose in [False] if count is None else code.either(may_run_on):
+            advance(0, whole + k, count, is_loose)
     totals = [[cell.value for cell in row] for row in sums[0]]
     if ways == 2:
         totals = [[arithmetic.combine(a, b.value) for a, b in zip(totals[0], sums[1][0], strict=True)]]
@@ -99,6 +105,11 @@ def emit_dots(code: Builder, target: Target, spec: Dots) -> None:
         right = right.pointer(spec.chain[0].storage).offset(column * walk.panel_stride) + start
         with code.loop(0, columns, spec.columns) as first:
             count = code.minimum(columns - first, spec.columns)
+            may_run_on = runs_on(
+                walk.panel_stride,
+                columns - first - count,
+                target.lanes(arithmetic.word) * arithmetic.run * right.element.size,
+            )
             edge = Edge(count, code.constant(I64, 0), count == spec.columns)
             # Past the last column, that column is read again.
             tops = [
@@ -110,12 +121,20 @@ def emit_dots(code: Builder, target: Target, spec: Dots) -> None:
                 # The last chunk looks ahead to the next columns' first.
                 turns = (offset + walk.chunk >= depth) & (walk.ahead != 0)
                 following = code.minimum(columns - first - count, spec.columns) * walk.panel_stride
-                ahead = code.select(turns, following - offset * spec.chain[0].size, walk.ahead)
+                ahead = code.select(turns, following + walk.turn - offset * spec.chain[0].size, walk.ahead)
                 for number, row, height in row_tiles(code, rows, spec.rows):
                     own = [left.offset((row + i) * walk.left_stride) + offset for i in range(height)]
                     lead = ahead + number * (walk.pace * length >> 6)
                     totals = _tile(
-                        code, target, spec, own, [top + offset for top in tops], length, lead, walk
+                        code,
+                        target,
+                        spec,
+                        own,
+                        [top + offset for top in tops],
+                        length,
+                        lead,
+                        walk,
+                        may_run_on,
                     )
                     corner, joins = sums.offset(row * walk.sums_stride) + first, adds | offset != 0
                     deposit(

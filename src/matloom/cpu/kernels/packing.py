@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from matloom.cpu.kernels import ENTRY
-from matloom.cpu.kernels.access import LINE, clamp, load
+from matloom.cpu.kernels.access import LINE, clamp, load, runs_on
 from matloom.cpu.kernels.arithmetic import SIGN_BITS, Arithmetic
 from matloom.cpu.kernels.convert import Element, cast
 from matloom.cpu.targets import Target
@@ -39,6 +39,8 @@ class Packing(NamedTuple):
     along_depth: bool  # Whether vectors are read along the depth, or across it.
     adjacent: bool  # Whether elements are adjacent in that direction.
     padding: int = 1  # Rows are zero up to a multiple of this many words.
+    # Whether padding may take what follows a line in the source: whole vectors are far faster than parts.
+    is_loose: bool = False
 
 
 def panel_address(panels: Pointer, stride: Operand, column: Value, word: Operand) -> Pointer:
@@ -112,6 +114,10 @@ class _Packer:
             own_lines = distance * (1 if self.spec.along_depth else self.run)
             self.ahead = code.select(line + height + distance <= lines, self.line_stride * own_lines, 0)
             whole = code.select(line + height <= whole_lines, whole_positions & -self.lanes, 0)
+            if self.spec.is_loose and self.spec.adjacent:
+                reach = self.lanes * self.run * self.source.element.size
+                is_safe = runs_on(self.line_stride, whole_lines - line - height, reach)
+                whole = code.select(is_safe, positions + self.lanes - 1 & -self.lanes, whole)
             with code.loop(0, whole, self.lanes) as position:
                 yield line, position, True
             with code.loop(whole, positions, self.lanes) as position:

@@ -55,7 +55,7 @@ def _to_float8(code: Builder, number: Value) -> Value:
 
 
 def _write_floats(code: Builder, format: Format, panel: Panel, to: Operands, square: Pointer) -> None:
-    code_type, per_code = Type("int", 8 * np.dtype(format.code_dtype).itemsize), format.columns_per_code
+    code_type, per_code = Type.of("int", 8 * np.dtype(format.code_dtype).itemsize, 0), format.columns_per_code
     steps = (panel.matrix.columns + per_code - 1) // per_code
     codes = to.codes.pointer(code_type.vector(SIDE)) + panel.index * steps
     number = ml_dtypes.finfo(np.dtype(format.name))
