@@ -97,7 +97,7 @@ def _register_rules() -> None:
 
     for operator in _RULES:
         register_sharding(operator.overload)(partial(_strategies, operator))
-        # torch remembers its choice by the arguments from the first integer on, which would miss `activation`.
+        # torch caches its choice by the arguments from the first integer on, which would miss `activation`.
         DTensor._op_dispatcher.sharding_propagator.op_to_schema_info[operator.overload].static_argnum = 0
         operator.more_types.add(DTensor)
 

@@ -159,7 +159,7 @@ def _summary(model: nn.Module, precision: str | None) -> str:
 
 
 def _on_every_rank(mesh: "DeviceMesh", work: Callable[[], Any]) -> tuple[Any, list[str]]:
-    """`work` gives a result and a report. If it fails on one rank it fails on all, so that none is left waiting."""
+    """`work`'s result, and every rank's report. It fails on all if it does on one, so that none waits."""
     result = failure = None
     try:
         result, report = work()
@@ -182,7 +182,8 @@ def _check_mesh(mesh: Any) -> None:
         raise TypeError(f"shard takes a DeviceMesh, as init_device_mesh gives, not a {type(mesh).__name__}")
     if mesh.ndim != 1:
         raise ValueError(
-            f'shard takes a mesh of 1 dimension, not one of shape {tuple(mesh.shape)}: pick one, as in mesh["tensor"]'
+            f"shard takes a mesh of 1 dimension, not one of shape {tuple(mesh.shape)}: "
+            'pick one, as in mesh["tensor"]'
         )
     if (size := mesh._get_root_mesh().size()) != (ranks := distributed.get_world_size()):
         raise ValueError(
@@ -193,9 +194,9 @@ def _check_mesh(mesh: Any) -> None:
 def shard(model: Model, mesh: "DeviceMesh", precision: str | None = None) -> Model:
     """Split a Llama-style model's attention and feed-forward layers over the ranks, in place, for inference.
 
-    Every rank calls this with the same model, and afterwards gives it the same inputs and gets the same outputs.
-    The rest of the model stays whole. All of it is accelerated, with `precision` as in `accelerate`, and moved to
-    the mesh's kind of device. If this fails it does so on every rank, and nothing has changed.
+    Every rank calls this with the same model, and then gives it the same inputs and gets the same outputs.
+    The rest of the model stays whole. All of it is accelerated, with `precision` as in `accelerate`, and
+    moved to the mesh's kind of device. A refusal comes on every rank, and nothing has changed.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"shard takes a torch.nn.Module, not a {type(model).__name__}")
