@@ -131,7 +131,7 @@ def test_what_we_lack_is_torchs_in_silence():
         assert "float64" in dispatch.explain(a, b).reason
         torch.testing.assert_close(dispatch.linear(a, weights()), a @ a.new_tensor(weights().unpack()).T)
     with pytest.raises(RuntimeError, match=r"\(20, 32\) and \(20, 32\)"):
-        dispatch.matmul(a, a)
+        dispatch.matmul(a.half(), a.half())
 
 
 def _one_wrong_element(launch, out, *others, original=Launch.__call__):

@@ -98,12 +98,13 @@ def measure_limits(threads: int) -> Roof:
         dtype = torch.float32 if name == "tf32" else getattr(torch, name)
         a = torch.zeros(side, side, device=device.place).to(dtype)
         multiply = vendor_product(a, a.T, fast_sums=True)
+        assert multiply is not None
         # A device may lack a format, and then it has no peak for it.
         with (
             contextlib.suppress(RuntimeError, ValueError),
             float32_precision("tf32" if name == "tf32" else "ieee"),
         ):
-            peaks[name] = 2 * side**3 / seconds(functools.partial(multiply, a, a.T))  # type: ignore[arg-type]
+            peaks[name] = 2 * side**3 / seconds(functools.partial(multiply, a, a.T))
     source = torch.zeros(max(4 * device.cache_bytes, 2**20), device=device.place)
     bandwidth = 2 * source.nbytes / seconds(functools.partial(torch.empty_like(source).copy_, source))
     return Roof(threads=threads, peaks=peaks, bandwidth=bandwidth, device="cuda")

@@ -33,10 +33,10 @@ def cases(options: Options) -> Iterator[Case]:
     if unknown := [name for name in options.dtypes if name not in FORMATS]:
         raise ValueError(f"unknown format {unknown[0]!r}; choose from {', '.join(FORMATS)}")
     wanted: dict[tuple[int, int], list[int]] = {}
-    for batch, *sizes in options.shapes:
-        wanted.setdefault((sizes[0], sizes[1]), []).append(batch)
+    for batch, inputs, outputs in options.shapes:
+        wanted.setdefault((inputs, outputs), []).append(batch)
     prepared = functools.lru_cache(1)(_weights)
-    for (inputs, outputs), batches in (wanted or dict.fromkeys(_LAYERS, _BATCHES)).items():
+    for (inputs, outputs), batches in (wanted or {sizes: list(_BATCHES) for sizes in _LAYERS}).items():
         for format in FORMATS:
             for batch in batches:
                 yield device.gpu_case(

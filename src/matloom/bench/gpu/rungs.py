@@ -77,7 +77,7 @@ def _contest(side: int, dtype: str, idea: str, make: Maker) -> Contest:
     a, b = (device.random_tensor((side, side), dtype, seed) for seed in (1, 2))
     call, details = make(a, b)
     result, on_host = call(), (a.cpu(), b.cpu())
-    copies = {
+    copies: dict[str, Callable[[], Any]] = {
         "upload_seconds": lambda: [operand.to(a.device) for operand in on_host],
         "download_seconds": result.cpu,
     }
