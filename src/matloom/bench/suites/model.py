@@ -48,12 +48,17 @@ _HEADLINES = ("PyTorch float32", "matloom float32", "matloom packed int8", "matl
 class _Subject:
     """What the cases share. It is loaded by the first that runs."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, device: str = "cpu") -> None:
+        self.name, self.device = name, device
 
     @cached_property
     def loaded(self) -> tuple[Any, Any]:
-        return language_model.load(self.name)
+        model, tokens = language_model.load(self.name)
+        if self.device == "cpu":
+            return model, tokens
+        # Timers read the clock, so each pass waits for the GPU, as generation does to read its token.
+        model.register_forward_hook(lambda *_: optional_module("torch").cuda.synchronize())
+        return model.to(self.device), tokens.to(self.device)
 
     @cached_property
     def reference(self) -> Any:
@@ -107,6 +112,7 @@ def _measure(subject: _Subject, variant: Variant, group: str, threads: int, quic
                     group=group,
                     label=f"{variant.label}, {phase}",
                     threads=threads,
+                    device=subject.device,
                     dtype=variant.precision or variant.dtype,
                     seconds=seconds,
                     spread=spread,
@@ -123,11 +129,11 @@ def _peer(own: list[float], theirs: list[float]) -> Peer:
 
 
 def cases(options: Options) -> Iterator[Case]:
-    subject = _Subject(DEFAULT_MODEL if options.subject is None else options.subject)
+    subject = _Subject(DEFAULT_MODEL if options.subject is None else options.subject, options.device)
     # One thread takes too long to be timed unasked.
     counts = options.threads[-1:] if options.threads == (1, options.all_threads) else options.threads
     for threads in counts:
-        group = f"{subject.name}, {plural(threads, 'thread')}"
+        group = f"{subject.name}, {plural(threads, 'thread') if options.device == 'cpu' else 'on the GPU'}"
         for variant in _VARIANTS:
             yield Case(
                 group=group,
