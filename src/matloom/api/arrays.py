@@ -2,23 +2,22 @@
 
 import math
 from collections.abc import Sequence
-from functools import cache
-from importlib import import_module
 from types import ModuleType
 
 import numpy as np
 
-from matloom.cpu.kernels.convert import Element, element_of
+from matloom.cpu.kernels.convert import element_of
 from matloom.cpu.product import Layout
 
 _OVERLAP_EFFORT = 1000
 _LARGEST_RESULT = 1 << 50  # Bytes. No machine has them, and plans for far more would overflow.
 
 
-@cache
 def torch_side(module: str = "functional") -> ModuleType:
     """The functions for tensors. Whoever holds a tensor has imported torch already."""
-    return import_module(f"matloom.torch.{module}")
+    import matloom.torch  # torch.compile can trace this statement, but not `import_module` or a cache.
+
+    return getattr(matloom.torch, module)
 
 
 def layout_of(array: np.ndarray) -> Layout:
@@ -35,10 +34,9 @@ def new_layout(shape: Sequence[int], dtype: np.dtype) -> Layout:
     return Layout.dense(shape, layout_of(np.empty(0, dtype)).element)
 
 
-def float_result(dtype: np.dtype) -> tuple[np.dtype, Element]:
-    """What a layer gives for input of this float dtype: the same, but float32 for float8, which no kernel writes."""
-    result = dtype.newbyteorder("=") if dtype.itemsize > 1 else np.dtype(np.float32)
-    return result, Element(result.name)
+def float_result(dtype: np.dtype) -> np.dtype:
+    """A layer keeps its input's dtype, but gives float32 for float8, which no kernel writes."""
+    return dtype.newbyteorder("=") if dtype.itemsize > 1 else np.dtype(np.float32)
 
 
 def check_floats(operation: str, **dtypes: np.dtype | None) -> None:
