@@ -85,6 +85,13 @@ def test_what_torch_refuses_is_still_refused():
                 sdpa(*arguments)
 
 
+def test_overlapping_queries_give_a_result_that_is_laid_out_otherwise():
+    q, k = random(1, 2, 40).unfold(2, 32, 1), random(1, 2, 7, 32)
+    with enabled():
+        out = sdpa(q, k, k)
+    assert_near(out, sdpa(q.double(), k.double(), k.double()), 5e-6)
+
+
 def test_enabled_follows_autocast():
     tensors = operands()
     with enabled(), torch.autocast("cpu", torch.bfloat16):

@@ -5,12 +5,11 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from matloom.api.arrays import check_floats, float_result, layout_of, torch_side
+from matloom.api.arrays import check_floats, float_result, layout_of, new_layout, torch_side
 from matloom.cpu import threads
 from matloom.cpu.attention import Forward
 from matloom.cpu.attention_plan import Problem, cache_key, mask_key
 from matloom.cpu.memo import memo, remember
-from matloom.cpu.product import Layout
 from matloom.formats.tensors import is_tensor
 from matloom.sequence_shapes import attention_scale, attention_shape
 
@@ -63,10 +62,10 @@ def _prepare(
     check_floats("attention", q=q.dtype, k=k.dtype, v=v.dtype)
     if mask is not None and mask.dtype != np.bool_ and "float" not in mask.dtype.name:
         raise TypeError(f"attention: a mask is boolean or floating-point, not {mask.dtype}")
-    dtype, element = float_result(q.dtype)
+    dtype = float_result(q.dtype)
     if 0 in shape:
         return shape, dtype, None
-    out = Layout.dense(shape, element)
+    out = new_layout(shape, dtype)
     problem = Problem(
         layout_of(q), layout_of(k), layout_of(v), None if mask is None else layout_of(mask), out, factor
     )

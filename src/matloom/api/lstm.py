@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from matloom.api.arrays import check_floats, float_result, layout_of, torch_side
+from matloom.api.arrays import check_floats, float_result, layout_of, new_layout, torch_side
 from matloom.cpu import threads
 from matloom.cpu.lstm import Forward, Problem
 from matloom.cpu.memo import memo, remember
@@ -44,8 +44,12 @@ def _prepare(arrays: list[Any]) -> tuple[tuple[int, ...], np.dtype, Forward | No
         "lstm",
         **{name: getattr(each, "dtype", None) for name, each in zip(Problem._fields, arrays, strict=False)},
     )
-    dtype, element = float_result(arrays[0].dtype)
+    dtype = float_result(arrays[0].dtype)
     if 0 in shape[1:]:
         return shape, dtype, None
     layouts: list[Any] = [each if each is None else layout_of(each) for each in arrays]
-    return shape, dtype, Forward(Problem(*layouts, element), threads.workers())
+    return (
+        shape,
+        dtype,
+        Forward(Problem._make([*layouts, new_layout(shape, dtype).element, False, False]), threads.workers()),
+    )

@@ -14,13 +14,21 @@ from matloom.cpu.kernels.records import Rows
 from matloom.cpu.kernels.softmax import emit_softmax
 from matloom.cpu.kernels.tiles import Tiling, Walk, emit_tiles
 from matloom.cpu.matmul import LONG_CYCLES
-from matloom.cpu.plugs import CYCLES_PER_THREAD, WHOLE, Appendix, Scratch, chain_to, dots_in_order, row_packer
+from matloom.cpu.plugs import (
+    CYCLES_PER_THREAD,
+    WHOLE,
+    Appendix,
+    Scratch,
+    chain_to,
+    dots_in_order,
+    has_adjacent_columns,
+    row_packer,
+)
 from matloom.cpu.schedule import Kernel, ceil_divide, even_block, round_up
 from matloom.cpu.targets import Target, current
 from matloom.cpu.threads import Stage, Workers
 
 _STRIP = 12  # Rows whose scores stay in the first-level cache from one product to the next.
-_TASK_ROWS = 384  # Each task packs the keys and values anew.
 _DECODING_ROWS = 16
 _VALUE_CHUNK = 32  # In decoding, the values that are finished before the next are read.
 _SEGMENTED_ROWS = 96
@@ -70,7 +78,7 @@ class Forward(Plan):
     def _token_block(self) -> int:
         if self.rows <= _SEGMENTED_ROWS:
             return self.queries
-        rows, count = _TASK_ROWS, self.workers.threads
+        rows, count = self.block_rows, self.workers.threads
         if count > 1:
             rows = min(rows, max(_SEGMENTED_ROWS // 2, self.items * self.rows // (4 * count)))
         return even_block(self.queries, rows // self.shared, self.token_unit(_STRIP))
@@ -110,7 +118,7 @@ class Forward(Plan):
             strip, key_block = self.rows, paths.CHUNK
         else:
             # Packed keys and values take at most half of the second-level cache.
-            room = host.caches().l2 // 2 // (max(self.width + self.value_width, 1) * self.total.size)
+            room = host.caches().l2 // 2 // self.row_bytes
             strip, key_block = (
                 _STRIP,
                 min(max(room - room % 64, 128), paths.CHUNK),
@@ -129,7 +137,7 @@ class Forward(Plan):
             pack_keys, pack_values = row_packer(k, arithmetic, is_right=True), self.depth_packer(v)
             score = self.tiles(arithmetic, queries, keys, scores.stride)
             mix = self.tiles(self.plain, scores, values, totals.stride)
-        placement = Placement(self.shared * totals.stride, out.strides[-2], out.element.size, 0, 0)
+        placement = Placement(self.shared * totals.stride, *out.strides[-2:], 0, 0)
         kernels = (
             row_packer(q, arithmetic),
             pack_keys,
@@ -138,7 +146,9 @@ class Forward(Plan):
             self.strip_kernel(emit_softmax, scores, totals),
             mix,
             Kernel(
-                emit_epilogue, (Epilogue((self.total, out.element, out.element), adjacent=True),), placement
+                emit_epilogue,
+                (Epilogue((self.total, out.element, out.element), has_adjacent_columns(out)),),
+                placement,
             ),
         )
         plugs = [appendix.plug(kernel) for kernel in kernels]

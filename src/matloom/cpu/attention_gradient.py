@@ -17,7 +17,6 @@ from matloom.cpu.targets import Target, current
 from matloom.cpu.threads import Stage, Workers
 
 _STRIP = 48  # Rows, which are the depth of the products that give the keys' and values' gradients.
-_BLOCK_ROWS = 384
 _KEY_BLOCK = 128
 _ENOUGH_TASKS = 32
 
@@ -32,7 +31,7 @@ class Backward(Plan):
         super().__init__(problem, target or current())
         self.item_shape = (*self.leading, self.key_heads, self.group // self.shared)
         strip, key_block = _STRIP, _KEY_BLOCK
-        token_block = even_block(self.queries, _BLOCK_ROWS // self.shared, self.token_unit(strip))
+        token_block = even_block(self.queries, self.block_rows // self.shared, self.token_unit(strip))
         keys = problem.k.shape[-2]
         most_parts = min(ceil_divide(self.queries, token_block), ceil_divide(keys, 2 * key_block))
         parts = max(1, min(most_parts, _ENOUGH_TASKS // self.items))

@@ -25,6 +25,7 @@ from matloom.cpu.schedule import Kernel
 from matloom.cpu.targets import Target
 
 _MOST_SHARED = 16
+_BLOCK_ROWS, _BLOCK_BYTES = 384, 1 << 20  # Each block of rows has the keys and values packed anew.
 
 
 class Problem(NamedTuple):
@@ -65,6 +66,8 @@ class Plan:
         self.cycles_per_key = (
             self.items * (self.queries * self.shared + 4) * (self.width + self.value_width + 32) / 12
         )
+        self.row_bytes = max(self.width + self.value_width, 1) * self.total.size
+        self.block_rows = max(min(_BLOCK_ROWS, _BLOCK_BYTES // self.row_bytes), paths.ROW_BLOCK)
         self.mask_gap = mask.broadcast_strides(1)[-1] if mask else 0
         adjacent = not mask or self.mask_gap == mask.element.size
         self.softmax = Softmax(self.total, mask and mask.element, adjacent)
