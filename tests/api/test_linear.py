@@ -3,13 +3,13 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.products import LAYOUTS, assert_product, laid_out, random_matrix
+from support.references import activation_reference
+from support.targets import SHAPES, using_target, using_threads
 
 from matloom import linear, pack
 from matloom.formats import FORMATS
 from matloom.shapes import ACTIVATIONS
-from support.products import LAYOUTS, assert_product, laid_out, random_matrix
-from support.references import activation_reference
-from support.targets import SHAPES, using_target, using_threads
 
 MODES = [(format, "exact") for format in FORMATS] + [("int8", "int8"), ("int4", "int8")]
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=25)

@@ -10,11 +10,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
+from support.products import DTYPES, LAYOUTS, assert_product, laid_out, random_matrix
 
 import matloom
 from matloom import matmul
 from matloom.cpu import native
-from support.products import DTYPES, LAYOUTS, assert_product, laid_out, random_matrix
 
 BFLOAT16 = ml_dtypes.bfloat16
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)

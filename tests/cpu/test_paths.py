@@ -5,6 +5,8 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 import pytest
+from support.products import assert_product, is_float, laid_out, random_matrix
+from support.targets import SHAPES, using_target
 
 import matloom
 from matloom.api.arrays import layout_of
@@ -15,8 +17,6 @@ from matloom.cpu.kernels.dots import emit_dots
 from matloom.cpu.kernels.tiles import emit_tiles
 from matloom.cpu.product import product_of
 from matloom.cpu.schedule import Schedule
-from support.products import assert_product, is_float, laid_out, random_matrix
-from support.targets import SHAPES, using_target
 
 # Each height of tile, edges on both sides of a vector, and more than one block in each dimension.
 SIZES = [

@@ -3,12 +3,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from support.targets import using_target
 
 import matloom
 from matloom.cpu import host, listing, targets
 from matloom.cpu.targets import twins
 from matloom.cpu.targets.check import disagreements
-from support.targets import using_target
 
 
 @pytest.mark.parametrize(

@@ -7,14 +7,14 @@ import threading
 import numpy as np
 import pytest
 import threadpoolctl
+from support.processes import run
+from support.products import random_matrix
+from support.targets import using_threads
 
 import matloom
 from matloom.cpu import host, native, targets, threads
 from matloom.cpu.kernels import ENTRY
 from matloom.jit import I64
-from support.processes import run
-from support.products import random_matrix
-from support.targets import using_threads
 
 
 def emit_tally(code, target):

@@ -2,9 +2,9 @@ import errno
 import os
 
 import pytest
+from support.processes import finish, run, start
 
 from matloom.jit import cache
-from support.processes import finish, run, start
 
 PRODUCT = "print(matloom.matmul(np.ones((1, 5), np.float32), np.ones((5, 8), np.float32)).sum())"
 

@@ -20,7 +20,7 @@ from matloom.cpu import linear as packed
 from matloom.cpu import matmul as strided
 from matloom.cpu import threads
 from matloom.cpu.memo import memo, remember
-from matloom.cpu.product import Layout, dense_layer
+from matloom.cpu.product import dense_layer
 from matloom.formats import Weights
 from matloom.formats.tensors import is_tensor
 

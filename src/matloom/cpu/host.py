@@ -101,7 +101,7 @@ def quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/se
     """Cores' worth of time that the container may use: the least along its chain of control groups."""
     groups = {Path()} | {Path(line.split(":", 2)[-1].lstrip("/")) for line in _text(membership).splitlines()}
     limits = []
-    for group in {each for group in groups for each in (group, *group.parents)}:
+    for group in {each for own in groups for each in (own, *own.parents)}:
         older = root / "cpu" / group
         for text in (
             _text(root / group / "cpu.max"),

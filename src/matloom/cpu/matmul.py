@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from matloom.cpu import integers, paths, threads
+from matloom.cpu.kernels.dots import emit_dots
 from matloom.cpu.kernels.driver import Operands
 from matloom.cpu.product import Layout, Matrix, Product, merge_axes
 from matloom.cpu.schedule import Path, Schedule, ceil_divide, even_share
@@ -34,7 +35,7 @@ def _split_depth(target: Target, whole: Schedule, count: int) -> list[Schedule]:
         _PARTIAL_SUMS // cells,
         int(whole.cycles / _LEAST_PART_CYCLES),
     )
-    wide_enough = path.multiply.emit is paths.emit_dots and product.columns >= 256
+    wide_enough = path.multiply.emit is emit_dots and product.columns >= 256
     if cells > _FEW_SUMS or parts < 2 or wide_enough or product.loop.name == "bool":
         return [whole]
     share = even_share(product.depth, 1 << parts.bit_length() - 1, 256)

@@ -3,14 +3,14 @@ import ctypes
 import ml_dtypes
 import numpy as np
 import pytest
+from support.products import NARROW_FLOATS
+from support.references import activation_reference
 
 from matloom.cpu import native, targets
 from matloom.cpu.kernels import ENTRY
 from matloom.cpu.kernels.activations import ACTIVATIONS
 from matloom.cpu.kernels.convert import cast, element_of
 from matloom.jit import I64, PTR
-from support.products import NARROW_FLOATS
-from support.references import activation_reference
 
 TARGETS = pytest.mark.parametrize("name", ["portable", None])
 

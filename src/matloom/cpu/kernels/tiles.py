@@ -127,7 +127,8 @@ class Multiplier:
                 self.ahead = code.select(
                     turns, walk.turn - self.offset // tiling.step_depth * walk.step_stride, walk.ahead
                 )
-                for self.number, self.row, height in row_tiles(code, self.rows, tiling.rows):
+                for number, row, height in row_tiles(code, self.rows, tiling.rows):
+                    self.number, self.row = number, row
                     self.strip(height, first, last)
 
     def strip(self, height: int, first: Value, last: Value) -> None:

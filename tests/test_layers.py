@@ -1,0 +1,52 @@
+"""Imports go one way."""
+
+import ast
+from pathlib import Path
+
+import pytest
+from support.processes import run
+
+import matloom
+
+SOURCE = Path(matloom.__file__).parent
+TOP_DOWN = [
+    "cli",
+    "report",
+    "bench",
+    "planner",
+    "api",
+    "torch",
+    "gpu",
+    "cpu",
+    "formats",
+    "image_shapes",
+    "sequence_shapes",
+    "shapes",
+    "jit",
+]
+
+
+def imported_packages(file):
+    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+        names = [alias.name for alias in node.names] if isinstance(node, ast.Import | ast.ImportFrom) else []
+        if isinstance(node, ast.ImportFrom):
+            assert node.level == 0
+            names = [f"{node.module}.{name}" for name in names]
+        yield from (name.split(".")[1] for name in names if name.startswith("matloom."))
+
+
+@pytest.mark.parametrize("layer", TOP_DOWN)
+def test_a_package_imports_only_from_those_below_it(layer):
+    files = [*(SOURCE / layer).rglob("*.py"), *SOURCE.glob(f"{layer}.py")]
+    above = set(TOP_DOWN[: TOP_DOWN.index(layer)])
+    assert files
+    assert [(file.name, name) for file in files for name in imported_packages(file) if name in above] == []
+
+
+def test_every_package_has_its_place():
+    assert {path.stem for path in SOURCE.iterdir() if path.name[0] != "_"} == {*TOP_DOWN, "py"}
+
+
+def test_importing_matloom_imports_nothing_heavy():
+    heavy = "{'torch', 'triton', 'typer', 'rich', 'huggingface_hub', 'matloom.planner'}"
+    assert run(f"print({heavy} & set(sys.modules))") == "set()"
