@@ -84,3 +84,20 @@ def test_what_is_not_finite_reaches_only_the_sums_that_it_is_in(transformed, bad
     finite = np.isfinite(expected)
     assert np.array_equal(result[~finite], expected[~finite], equal_nan=True)
     assert_near(result[finite], expected[finite])
+
+
+@pytest.mark.parametrize("layout", ["first", "last"])
+def test_a_dilated_convolution_is_transformed_in_parts(transformed, layout):
+    x, w, bias = laid_out(random(2, 64, 33, 38), layout), random(64, 64, 3, 3), random(64)
+    options = {"padding": (1, 4), "dilation": (2, 2)}
+    assert_near(conv2d(x, w, bias, **options), convolved(x, w, bias, **options))
+    assert len(transformed) == 4
+
+
+def test_patches_are_gathered_in_pairs_for_bfloat16_instructions():
+    with using_target("avx512_bf16"):
+        for x, w in (((2, 34, 21, 38), (37, 34, 3, 3)), ((1, 34, 5, 6), (160, 34, 3, 2))):
+            x, w = random(*x, dtype="bfloat16"), random(*w, dtype="bfloat16")
+            for layout in ("first", "last"):
+                result = conv2d(laid_out(x, layout), laid_out(w, layout), stride=2, padding=1)
+                assert_near(result, convolved(x, w, stride=(2, 2), padding=(1, 1)))

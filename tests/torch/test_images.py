@@ -196,6 +196,20 @@ def test_an_accelerated_layer_behaves_as_torchs():
         )
 
 
+@pytest.mark.parametrize(
+    ("layer", "side", "memory_format", "is_ours"),
+    [
+        ((4, 4, 3), 8, FORMATS[0], False),
+        ((3, 16, 3), 64, FORMATS[1], False),
+        ((3, 16, 3), 64, FORMATS[0], True),
+        ((3, 64, 3), 64, FORMATS[1], True),
+    ],
+)
+def test_tiny_and_thin_layers_are_left_to_torch(layer, side, memory_format, is_ours):
+    layer, x = accelerate(nn.Conv2d(*layer)), in_format(random(1, layer[0], side, side), memory_format)
+    assert ("matloom::conv2d" in convolutions_run(lambda: layer(x))) == is_ours
+
+
 def test_a_layer_with_a_convolution_of_its_own_keeps_it():
     class Doubled(nn.Conv2d):
         def _conv_forward(self, *operands):

@@ -37,8 +37,8 @@ def conv2d(
 ) -> Any:
     """`activation(x ⋆ w + bias)`, as `torch.nn.functional.conv2d` defines the convolution.
 
-    `x` is ([batch,] channels, height, width) at any strides, and `w` (filters, channels / groups, height, width).
-    `stride`, `padding` and `dilation` are numbers or pairs; `padding` may also be "same" or "valid".
+    `x` is ([batch,] channels, height, width) at any strides, and `w` (filters, channels / groups, height,
+    width). `stride`, `padding` and `dilation` are numbers or pairs; `padding` may also be "same" or "valid".
     The result has `x`'s dtype, and its channels last in memory if `x` has.
     """
     if type(x) is not ndarray or type(w) is not ndarray or not (bias is None or type(bias) is ndarray):
@@ -68,8 +68,8 @@ def conv2d(
 def max_pool2d(x: Any, size: Any, *, stride: Any = None, padding: Any = 0) -> Any:
     """The largest number in each window of each channel, or NaN if the window has one.
 
-    `x` is ([batch,] channels, height, width). `size`, `stride` (by default the size) and `padding` are numbers
-    or pairs. Padding is never the largest.
+    `x` is ([batch,] channels, height, width). `size`, `stride` (by default the size) and `padding` are
+    numbers or pairs. Padding is never the largest.
     """
     return _pool("max_pool2d", "max", x, size, stride, padding)
 

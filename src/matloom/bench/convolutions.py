@@ -39,7 +39,8 @@ class Layer(NamedTuple):
     @property
     def name(self) -> str:
         extras = f" stride={self.stride}" * (self.stride > 1) + f" groups={self.groups}" * (self.groups > 1)
-        return f"{self.batch}x{self.channels}x{self.side}x{self.side} to {self.filters}, {self.kernel}x{self.kernel}{extras}"
+        image = f"{self.batch}x{self.channels}x{self.side}x{self.side}"
+        return f"{image} to {self.filters}, {self.kernel}x{self.kernel}{extras}"
 
     @property
     def options(self) -> dict[str, Any]:
@@ -87,6 +88,7 @@ def resnet50(batch: int) -> list[Layer]:
 
 _LARGE = Layer(32, 64, 128, 224, 3)
 _TYPICAL = (Layer(8, 64, 128, 56, 3), Layer(8, 128, 128, 56, 3, 2), Layer(8, 256, 1024, 14, 1))
+_POOLED = Layer(8, 64, 64, 112, 3, 2)
 _GROUPED = (
     Layer(1, 144, 144, 56, 3, groups=144),
     Layer(16, 144, 144, 56, 3, 2, groups=144),
@@ -124,9 +126,7 @@ def cases(options: Options) -> Iterator[Case]:
         yield Case(group="Convolution, backward", label=label, threads=threads, prepare=prepare, dtype=dtype)
     for name in ("max_pool2d", "avg_pool2d"):
         prepare = functools.partial(_pooling, name, options)
-        yield Case(
-            group="Pooling", label=f"{name} 8x64x112x112, 3x3 stride=2", threads=threads, prepare=prepare
-        )
+        yield Case(group="Pooling", label=f"{name} {_POOLED.name}", threads=threads, prepare=prepare)
     for batch, dtype in itertools.product((1, 16), ("float32", "bfloat16")):
         prepare = functools.partial(_network, batch, dtype, options)
         label = f"ResNet-50 network batch={batch} {dtype}"
@@ -184,7 +184,7 @@ def _entrants(
 
 
 def _placer(torch: Any, *arrays: np.ndarray) -> Callable[[str, str], list[Any]]:
-    """The arrays in a layout and a dtype. Where torch takes part they are tensors, so that one allocator serves all."""
+    """The arrays in a layout and a dtype. With torch they are tensors, so that one allocator serves all."""
 
     @functools.cache
     def placed(layout: str, dtype: str) -> list[Any]:
@@ -238,13 +238,16 @@ def _backward(layer: Layer, dtype: str, options: Options) -> Contest | list[Row]
 
 
 def _pooling(name: str, options: Options) -> Contest:
-    torch, x = peers.invited_torch(options), operands.random_array((8, 64, 112, 112), "float32", seed=1)
+    torch, x = peers.invited_torch(options), _POOLED.operands("float32")[0]
+    size, stride = _POOLED.kernel, _POOLED.stride
     reduce, padding = (np.max, -np.inf) if name == "max_pool2d" else (np.mean, 0.0)
-    expected = np.stack([reduce(_windows(image, 3, 2, padding), axis=(3, 4)) for image in x])
+    expected = np.stack([reduce(_windows(image, size, stride, padding), axis=(3, 4)) for image in x])
     placed = _placer(torch, x)
     return Contest(
         entrants=_entrants(
-            lambda pool, *form: functools.partial(pool, *placed(*form), 3, stride=2, padding=1),
+            lambda pool, *form: functools.partial(
+                pool, *placed(*form), size, stride=stride, padding=size // 2
+            ),
             name,
             "float32",
             torch,
@@ -307,7 +310,7 @@ def tables(rows: list[Row]) -> Iterator[text.Table]:
     if all(map(all, leads)):
         columns += map(lead, LAYOUTS)
         means = " and ".join(text.times(geometric_mean(each)) for each in leads)  # type: ignore[arg-type]
-        note += f" Each layout's column is matloom in it against PyTorch in its better one: geometric means {means}."
+        note += f" A layout's column is against PyTorch in its better one: geometric means {means}."
     columns += [column for column in text.peer_columns(rows) if column[0].endswith("float32")]
     yield text.tabulate(rows, columns, note=note)
 

@@ -21,7 +21,7 @@ from matloom.cpu.threads import Stage, Workers
 from matloom.cpu.winograd import Winograd
 from matloom.image_shapes import Pair, Sliding
 
-# A job's operands are (w, x, out, bias, x, w, out, bias, workspace): a stage starts at the order that it needs.
+# A job's operands are (w, x, out, bias, x, w, out, bias, workspace): a stage starts at the order it needs.
 _W_FIRST, _X_FIRST = 0, 4
 
 
@@ -53,9 +53,10 @@ def _stages(
         )
     direct = Schedule(*implicit.forward(target, convolution), count)
     if may_transform and Winograd.applies(convolution):
-        winograd = Winograd(target, convolution)
-        if winograd.cycles < direct.cycles:
-            return *winograd.stages(count, _X_FIRST), winograd.cycles
+        parts = [Winograd(target, part) for part in convolution.undilated()]
+        if (cycles := sum(part.cycles for part in parts)) < direct.cycles:
+            stages, sizes = zip(*(part.stages(count, _X_FIRST) for part in parts), strict=True)
+            return [stage for some in stages for stage in some], max(sizes), cycles
     return [direct.stage(target, _W_FIRST if direct.product.is_transposed else _X_FIRST)], 0, direct.cycles
 
 
@@ -113,8 +114,10 @@ def prepare_pooling(
         return lambda x, out: None
     target, run = current(), threads.runner()
     source, result = Images.of(x, x.shape[-3]), Images.of(out, x.shape[-3])
-    if all(each.batch.stride == each.groups.size * each.groups.stride for each in (source, result)):
-        # More images are just more channels, which fill vectors better.
+    # Where strides allow it, more images are just more channels, which fill vectors better.
+    if source.groups.size == 1:
+        source, result = (each.first("batch")._replace(groups=each.batch) for each in (source, result))
+    elif all(each.batch.stride == each.groups.size * each.groups.stride for each in (source, result)):
         count = source.batch.size * source.groups.size
         source, result = (
             each.first("batch")._replace(groups=Digit(count, each.groups.stride)) for each in (source, result)

@@ -1,7 +1,7 @@
 """A convolution as the engine sees it, and its arrays as matrices."""
 
 from collections.abc import Iterator, Sequence
-from math import gcd, prod
+from math import gcd
 from typing import NamedTuple
 
 from matloom.cpu.kernels.convert import FLOAT32, FLOAT64, Element
@@ -9,7 +9,7 @@ from matloom.cpu.kernels.digits import Digit
 from matloom.cpu.kernels.gather import Frame
 from matloom.cpu.product import Layout, Matrix
 from matloom.cpu.schedule import OVERRUN, ceil_divide
-from matloom.cpu.views import Finish, View, extent
+from matloom.cpu.views import Finish, View, count_of, extent
 from matloom.image_shapes import MOST_SIDE, Sliding
 
 
@@ -34,7 +34,7 @@ class Images(NamedTuple):
 
     @property
     def size(self) -> int:
-        return prod(digit.size for digit in self[1:6])  # type: ignore[union-attr]
+        return count_of(self[1:6])
 
     @property
     def pixels(self) -> int:
@@ -59,7 +59,7 @@ class Images(NamedTuple):
     def frame(self, y: int, x: int, x_scale: int = 1) -> Frame:
         """For a view that starts at this pixel, which may be padding."""
         offset = self.offset + y * self.height.stride + x * self.width.stride
-        bounds = extent(self.offset, (digit[:2] for digit in self[1:6]), self.element)  # type: ignore[index]
+        bounds = extent(self.offset, self[1:6], self.element)
         return Frame(offset, y, x * x_scale, self.height.size, self.width.size * x_scale, *bounds)
 
     def down(self, count: int, step: int) -> Digit:
@@ -122,16 +122,13 @@ class Convolution(NamedTuple):
         """A row for each pixel of the result: what the first group's filters see there."""
         x, w, out, down, across = self[:5]
         channels, scale = x.channels, 1
-        # Counting x in elements, not pixels, makes a row of taps one run where the channels of neighbours touch.
-        reach = abs(across.first) + x.width.size + out.width.size * across.stride + across.span(w.width.size)
-        if channels_last and across.dilation * x.width.stride == channels.size * channels.stride:
-            if (
-                across.dilation == 1
-                and w.width.size > 1
-                and channels.size % OVERRUN
-                and reach * channels.size <= MOST_SIDE
-            ):
-                channels, scale = channels._replace(x=1), channels.size
+        # Where the channels of neighbours touch, counting x in elements makes a row of taps one run.
+        touch = (
+            across.dilation == 1 and w.width.size > 1 and x.width.stride == channels.size * channels.stride
+        )
+        reach = abs(across.first) + x.width.size + out.width.size * across.stride + w.width.size
+        if channels_last and touch and channels.size % OVERRUN and reach * channels.size <= MOST_SIDE:
+            channels, scale = channels._replace(x=1), channels.size
         pixels = x.across(out.width.size, across.stride, scale), x.down(out.height.size, down.stride), x.batch
         taps = x.across(w.width.size, across.dilation, scale), x.down(w.height.size, down.dilation)
         columns = (channels, *taps) if channels_last else (*taps, channels)
@@ -143,8 +140,22 @@ class Convolution(NamedTuple):
         frame = x.frame(self.down.least(w.height.size), self.across.least(w.width.size))
         return View.padded(x.element, (x.across(width, 1), x.down(height, 1), x.batch), channels, frame)
 
+    def undilated(self) -> Iterator["Convolution"]:
+        """For a stride of 1: pixels a dilation apart are an image of their own, whose taps are neighbours."""
+        x, out = self.x, self.out
+        for rows, out_rows, offsets, down in _lattices(x.height, out.height, self.down):
+            for columns, out_columns, more, across in _lattices(x.width, out.width, self.across):
+                yield self._replace(
+                    x=x._replace(height=rows, width=columns, offset=x.offset + offsets[0] + more[0]),
+                    out=out._replace(
+                        height=out_rows, width=out_columns, offset=out.offset + offsets[1] + more[1]
+                    ),
+                    down=down,
+                    across=across,
+                )
+
     def backward(self) -> Iterator["Convolution"]:
-        """Convolutions that take `out` and give the gradient for `x`. Pixels that no tap touches are left out.
+        """Convolutions of `out` that give the gradient for `x`, but for pixels that no tap touches.
 
         Pixels a stride apart are touched by the same taps, so each such set is a convolution of stride 1.
         """
@@ -160,17 +171,35 @@ class Convolution(NamedTuple):
                 )
 
 
-def _phases(
-    pixels: Digit, taps: Digit, slide: Slide
-) -> Iterator[tuple[Digit, Digit, tuple[int, int], Slide]]:
-    """Along one direction: the pixels and taps of each set, the bytes to the first of each, and their slide."""
+# Along one direction of a part: two of its dimensions, the bytes to the first step of each, and its slide.
+_Part = tuple[Digit, Digit, tuple[int, int], Slide]
+
+
+def _every(digit: Digit, first: int, step: int) -> Digit:
+    return Digit(ceil_divide(digit.size - first, step), digit.stride * step)
+
+
+def _lattices(pixels: Digit, results: Digit, slide: Slide) -> Iterator[_Part]:
+    step = abs(slide.dilation)
+    for result in range(min(step, results.size)):
+        first, pixel = divmod(slide.first + result, step)
+        offsets = pixel * pixels.stride, result * results.stride
+        yield (
+            _every(pixels, pixel, step),
+            _every(results, result, step),
+            offsets,
+            Slide(first, 1, slide.dilation // step),
+        )
+
+
+def _phases(pixels: Digit, taps: Digit, slide: Slide) -> Iterator[_Part]:
     period = slide.stride // gcd(slide.stride, slide.dilation)
     for tap in range(min(period, taps.size)):
         skipped, pixel = divmod(slide.first + tap * slide.dilation, slide.stride)
         if pixel < pixels.size:
             yield (
-                Digit(ceil_divide(pixels.size - pixel, slide.stride), pixels.stride * slide.stride),
-                Digit(ceil_divide(taps.size - tap, period), taps.stride * period),
+                _every(pixels, pixel, slide.stride),
+                _every(taps, tap, period),
                 (pixel * pixels.stride, tap * taps.stride),
                 Slide(-skipped, 1, -slide.dilation * period // slide.stride),
             )

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from matloom.cpu import paths
 from matloom.cpu.images import Convolution
 from matloom.cpu.kernels import arithmetic as arithmetics
+from matloom.cpu.kernels.convert import BFLOAT16
 from matloom.cpu.kernels.driver import Axis
 from matloom.cpu.product import Matrix, Product, merge_axes
 from matloom.cpu.schedule import OVERRUN, Path, odd_lines, round_up
@@ -16,21 +17,23 @@ Option = tuple[Product, Path]
 
 def _blocked(target: Target, product: Product, left: View, right: View, out: View) -> Path:
     """The usual blocked path, with a gatherer or scatterer for each view that is no plain matrix."""
-    arithmetic, total = arithmetics.plain(product.loop), product.loop
+    total, elements = product.loop, {left.element, right.element}
+    in_pairs = elements == {BFLOAT16} and product.depth % 2 == 0 and target.has("bfloat_dot")
+    arithmetic = arithmetics.BFLOAT_PAIRS if in_pairs else arithmetics.plain(total)
     if right.matrix:
         packer = paths.packer(
             target, right.matrix, product.columns, product.depth, total, arithmetic, is_right=True
         )
     else:
-        packer = gatherer(target, right, total, is_right=True)
+        packer = gatherer(target, right, total, is_right=True, in_pairs=in_pairs)
     path = paths.packed_path(
         target, product, arithmetic, *packer, paths.depth_block(product.depth, arithmetic)
     )
     if left.matrix:
         path = paths.with_left(path, target, product)
     else:
-        kernel, cycles = gatherer(target, left, total, is_right=False)
-        row_bytes = odd_lines(round_up(path.block[1], OVERRUN) * total.size)
+        kernel, cycles = gatherer(target, left, total, is_right=False, in_pairs=in_pairs)
+        row_bytes = odd_lines(round_up(path.block[1], OVERRUN) * arithmetic.left.size)
         path = path._replace(
             pack_left=kernel, left_row_bytes=row_bytes, cycles=path.cycles._replace(left=cycles)
         )

@@ -1,4 +1,4 @@
-"""Images as matrices whose rows and columns are counted in digits, and the kernels that read and write those."""
+"""Matrices whose rows and columns are counted in digits, and the kernels that read and write them."""
 
 from collections.abc import Iterable, Sequence
 from math import prod
@@ -26,11 +26,11 @@ def _merged(digits: Iterable[Digit]) -> Index:
             merged[-1] = merged[-1]._replace(size=merged[-1].size * digit.size)
         else:
             merged.append(digit)
-    count = count_of(tuple(merged))
+    count = count_of(merged)
     return tuple(merged) if count > 1 else (Digit(count, 0),)
 
 
-def count_of(index: Index) -> int:
+def count_of(index: Sequence[Digit]) -> int:
     return prod(digit.size for digit in index)
 
 
@@ -40,10 +40,10 @@ def _reach(start: int, steps: Iterable[tuple[int, int]]) -> tuple[int, int]:
     return start + sum(min(span, 0) for span in spans), start + sum(max(span, 0) for span in spans)
 
 
-def extent(offset: int, dimensions: Iterable[tuple[int, int]], element: Element) -> tuple[int, int]:
-    """The bytes that an array of these sizes and strides spans: the first, and the one after the last."""
-    low, high = _reach(offset, dimensions)
-    return low, high + element.size
+def extent(offset: int, digits: Sequence[Digit], element: Element) -> tuple[int, int]:
+    """The bytes that an array with these dimensions spans: the first, and the one after the last."""
+    low, high = _reach(offset, (digit[:2] for digit in digits))
+    return (low, high + element.size) if count_of(digits) else (0, 0)
 
 
 class View(NamedTuple):
@@ -55,7 +55,7 @@ class View(NamedTuple):
     @classmethod
     def of(cls, element: Element, rows: Sequence[Digit], columns: Sequence[Digit], offset: int = 0) -> "View":
         """A view without padding."""
-        bounds = extent(offset, (digit[:2] for digit in (*rows, *columns)), element)
+        bounds = extent(offset, (*rows, *columns), element)
         return cls(element, _merged(rows), _merged(columns), Frame(offset, 0, 0, 1, 1, *bounds))
 
     @classmethod
@@ -98,7 +98,13 @@ def _words(*indices: Index) -> list[int]:
 
 
 def gatherer(
-    target: Target, view: View, packed: Element, *, is_right: bool, padding: float = 0.0
+    target: Target,
+    view: View,
+    packed: Element,
+    *,
+    is_right: bool,
+    padding: float = 0.0,
+    in_pairs: bool = False,
 ) -> tuple[Kernel, float]:
     """The packer for a view whose columns are the depth, and its cycles."""
     lanes, size = target.lanes(packed.storage), view.element.size
@@ -114,7 +120,7 @@ def gatherer(
         squares = ceil_divide(count_of(lines), lanes) * (
             ceil_divide(count_of(along), lanes) * lanes * each + 20
         )
-        spec = Gathering(view.element, packed, is_right, along_depth, spacing, padding)
+        spec = Gathering(view.element, packed, is_right, along_depth, spacing, padding, in_pairs)
         return Kernel(emit_gatherer, (spec,), [*view.frame, *_words(lines, along)]), squares
 
     kernel, cycles = min(

@@ -9,7 +9,7 @@ from matloom.cpu.kernels.windows import Reduction, Settings, Side, emit_windows
 from matloom.cpu.schedule import OVERRUN, ceil_divide, even_block, even_share
 from matloom.cpu.targets import Target
 from matloom.cpu.threads import Stage
-from matloom.cpu.views import Finish, View, gatherer, plugged, scatterer
+from matloom.cpu.views import View, gatherer, plugged, scatterer
 
 _MOST_CHANNELS = 256  # In a block. Where they are last, memory is read best a whole pixel at a time.
 _CYCLES_PER_THREAD = 10_000
@@ -59,7 +59,7 @@ def _sides(convolution: Convolution, room: int) -> tuple[Side, Side]:
 def stage(
     target: Target, convolution: Convolution, reduction: Reduction, threads: int, first_operand: int = 0
 ) -> Stage:
-    """Its operands are (x, w, out, bias), but (x, out, w) to correlate. Pooling takes just the shape of `w`."""
+    """Its operands are (x, w, out, bias), but (x, out, w) to correlate. Pooling reads no `w`."""
     (x, w, out), total = convolution[:3], convolution.total
     channels, work = w.groups.size * w.batch.size, cycles(target, convolution)
     is_channels_last = abs(x.groups.stride) < abs(x.width.stride)

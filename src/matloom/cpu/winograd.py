@@ -27,11 +27,12 @@ _TILE_BLOCK, _FILTER_BLOCK = 24, 32  # Their planes of sums take a tenth of a me
 _MOST_IN_A_ROUND = 96  # Tiles. Transforming the filters again for so many adds a twentieth.
 _MOST_FILTER_BYTES = 10 << 20  # Transformed filters are shared while they may fit the last cache.
 _MOST_INPUT_BYTES = 24 << 20
+_MOST_DILATION = 6
 _CYCLES_PER_THREAD = 20_000
 
 
 class Winograd:
-    """The order of additions follows from `chunk`, and so from shapes alone."""
+    """An undilated convolution. The order of additions follows from `chunk`, and so from shapes alone."""
 
     def __init__(self, target: Target, convolution: Convolution) -> None:
         self.target, self.convolution = target, convolution
@@ -39,7 +40,7 @@ class Winograd:
         self.channels, self.filters = w.channels.size, w.batch.size
         self.down, self.across = ceil_divide(out.height.size, TILE), ceil_divide(out.width.size, TILE)
         self.tiles = out.batch.size * self.down * self.across
-        self.shape, self.lanes = paths.tile_shape(target, self.tiles + 2), target.lanes(FLOAT32.storage)
+        self.shape, self.lanes = paths.tile_shape(target, paths.ROW_BLOCK), target.lanes(FLOAT32.storage)
         shared_bytes = 4 * PLANES * self.channels * self.filters
         self.shares_filters = self.tiles > _MOST_IN_A_ROUND and shared_bytes <= _MOST_FILTER_BYTES
         self.chunk = even_block(self.channels, paths.CHUNK // (1 if self.shares_filters else 2), OVERRUN)
@@ -48,11 +49,12 @@ class Winograd:
 
     @staticmethod
     def applies(convolution: Convolution) -> bool:
+        """To each of its `undilated` parts."""
         _, w, _, down, across = convolution[:5]
         return (
             (w.height.size, w.width.size, w.groups.size, down.stride, across.stride) == (3, 3, 1, 1, 1)
             and down.dilation == across.dilation
-            and abs(down.dilation) == 1
+            and abs(down.dilation) <= _MOST_DILATION
             and convolution.total == FLOAT32
             and w.channels.size > 1
         )

@@ -219,7 +219,8 @@ INPUT_GRADIENT = Operator(
     _input_gradient_backward,
 )
 WEIGHT_GRADIENT = Operator(
-    "conv2d_weight_gradient(Tensor grad, Tensor x, SymInt[] shape, ScalarType dtype, int[] sliding, int groups) -> Tensor",
+    "conv2d_weight_gradient(Tensor grad, Tensor x, SymInt[] shape, ScalarType dtype, int[] sliding,"
+    " int groups) -> Tensor",
     _weight_gradient,
     lambda grad, x, shape, dtype, *_: _empty(grad, shape, dtype, x),
     _save_operands,

@@ -8,11 +8,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from matloom import image_shapes, shapes
+from matloom.torch.aten import LAYER_DTYPES
 from matloom.torch.bridge import FLOATS, autocast_dtype
 from matloom.torch.convolution import CONV2D, POOL2D, flat
 from matloom.torch.functional import _ACTIVATIONS
 from matloom.torch.operators import needs_grad
 from matloom.torch.registry import Swap
+
+_FEWEST_MULTIPLICATIONS = 1 << 20  # With fewer, the way in through Python is what takes the time.
 
 
 def _autocast(*tensors: Any) -> list[Any]:
@@ -67,9 +70,18 @@ def pool2d(operation: str, x: Tensor, size: Any, stride: Any, padding: Any) -> T
     return _batched(call, x, list(size), flat(sliding), operation == "max_pool2d")
 
 
-def is_left_to_torch(x: Tensor, w: Tensor, groups: int) -> bool:
-    """The kinds of convolution in which `matloom bench layers` finds torch faster."""
-    return False
+def is_left_to_torch(x: Tensor, w: Tensor, layer: nn.Conv2d) -> bool:
+    """The kinds of convolution in which torch's own is faster."""
+    if x.dtype != torch.float32:
+        return x.dtype not in LAYER_DTYPES
+    filters, channels, height, width = w.shape
+    pixels = x.numel() // max(x.shape[-3], 1) // (layer.stride[0] * layer.stride[1])
+    if pixels * w.numel() < _FEWEST_MULTIPLICATIONS:
+        return True
+    # With channels last, the patches of a few channels are short runs, which a few filters do not repay.
+    is_depthwise = channels == 1 and layer.groups > 3
+    is_thin = channels < 16 and filters <= 32 * layer.groups and height * width > 1 and not is_depthwise
+    return is_thin and x.shape[-3] > 1 and x.stride(-3) == 1
 
 
 class Conv2d(Swap, replaces=["torch.nn.modules.conv.Conv2d"]):
@@ -93,7 +105,7 @@ def _apply_layer(layer: nn.Conv2d, x: Any, w: Tensor, bias: Tensor | None) -> Te
         x, w, bias = _autocast(x, w, bias)
     call = CONV2D.entry(x, w, bias)
     agree = x.dtype in FLOATS and w.dtype == x.dtype and (bias is None or bias.dtype == x.dtype)
-    if call is None or not agree or is_left_to_torch(x, w, layer.groups):
+    if call is None or not agree or is_left_to_torch(x, w, layer):
         return layer._conv_forward(x, w, bias)
     padded, padding = x, layer.padding
     if layer.padding_mode != "zeros":

@@ -15,7 +15,21 @@ from matloom.cpu.kernels.convert import Element, cast
 from matloom.cpu.kernels.digits import INDEX_BYTES, Counter, Place
 from matloom.cpu.kernels.packing import PACKER, panel_address
 from matloom.cpu.targets import Target
-from matloom.jit import BOOL, I32, I64, U64, Builder, Operand, Pointer, Value, Variable, vectors
+from matloom.jit import (
+    BOOL,
+    F32,
+    I32,
+    I64,
+    U16,
+    U32,
+    U64,
+    Builder,
+    Operand,
+    Pointer,
+    Value,
+    Variable,
+    vectors,
+)
 
 Spacing = Literal["adjacent", "alternate", "apart"]
 
@@ -41,6 +55,7 @@ class Gathering(NamedTuple):
     along_depth: bool
     spacing: Spacing  # Of the elements along a line.
     padding: float = 0.0
+    in_pairs: bool = False  # Whether the float32s, which must be exact, are stored as words of two bfloat16s.
 
 
 class _Gatherer:
@@ -80,7 +95,7 @@ class _Gatherer:
     def locate(self, line: Value) -> list[tuple[Value, Value]]:
         """Note where the next lines start, and give the places along them where none needs a check.
 
-        Those are a lowest value and a count for each part of a `Place`. The last line stands in for any beyond it.
+        Those are a lowest value and a count for each part of a `Place`. The last line repeats past the end.
         """
         code, lanes, lines = self.code, self.lanes, self.lines
         first = [origin + part for origin, part in zip(self.frame, lines.place, strict=False)]
@@ -144,22 +159,29 @@ class _Gatherer:
         at = self.source.offset(offset)
         return [at.offset(self.starts.offset[index]) for index in range(self.lanes)]
 
-    def cell(self, line: Value, position: Value) -> Pointer:
-        """Where a vector goes, if `line` and `position` are those of the destination."""
-        if self.spec.is_right:
-            return panel_address(self.destination, self.stride, position, line)
-        return self.destination.offset(line * self.stride) + position
+    def store(self, line: Value, position: Value, rows: list[Value]) -> None:
+        """Vectors of consecutive lines of the destination."""
+        spec, at = self.spec, self.destination.offset(line * self.stride) + position
+        if spec.in_pairs and spec.is_right:
+            pairs = zip(rows[::2], rows[1::2], strict=True)
+            line, rows = line >> 1, [(low.view(U32) >> 16 | high.view(U32)).view(F32) for low, high in pairs]
+        elif spec.in_pairs:
+            at = self.destination.pointer(U16).offset(line * self.stride) + position
+            rows = [(row.view(U32) >> 16).to(U16) for row in rows]
+        if spec.is_right:
+            at = panel_address(self.destination, self.stride, position, line)
+        for row in rows:
+            at[0] = row
+            at = at.offset(LINE if spec.is_right else self.stride)
 
     def write(self, line: Value, position: Value, rows: list[Value]) -> None:
         if self.is_transposed:
-            line, position, rows = position, line, vectors.transpose(rows)
-        at = self.cell(line, position)
-        for row in rows:
-            at[0] = row
-            at = at.offset(LINE if self.spec.is_right else self.stride)
+            self.store(position, line, vectors.transpose(rows))
+        else:
+            self.store(line, position, rows)
 
     def clear_squares(self, line: Value, position: Value, most: Value) -> Value:
-        """Copy squares that need no check: the first, and perhaps `most` elements. It tells how many elements."""
+        """Copy squares that need no check, at least one and at most `most` elements, and tell how far."""
         code, lanes, place = self.code, self.lanes, self.along.place
         length = code.variable(I64, most)
         for shorter in (most - lanes, lanes):
@@ -182,8 +204,8 @@ class _Gatherer:
             source = self.source.offset(self.starts.offset[index] + place.offset)
             for inside in code.either((y.to(U64) < frame.height.to(U64)) & (x.to(U64) < frame.width.to(U64))):
                 with code.loop(0, length, lanes) as step:
-                    self.cell(line + index, position + step)[0] = (
-                        self.read(source + step) if inside else self.padding
+                    self.store(
+                        line + index, position + step, [self.read(source + step) if inside else self.padding]
                     )
 
     def add_piece(self, rows: list[Variable], place: Place, wanted: Value) -> None:
@@ -241,13 +263,15 @@ class _Gatherer:
 
     def step(self, line: Value, position: Value) -> Value:
         """Copy some of these lines from `position` on, in the quickest way open, and tell how far."""
-        code, along, done = self.code, self.along, self.code.variable(I64, 0)
+        code, spec, along, done = self.code, self.spec, self.along, self.code.variable(I64, 0)
         whole = code.minimum(along.run, self.length - position) & -self.lanes
         with code.when(whole > 0):
             for is_clear in code.either(self.is_clear(along.place)):
                 if is_clear:
                     done.value = self.clear_squares(line, position, whole)
-                elif self.spec.spacing == "adjacent" and not self.is_transposed:
+                elif spec.spacing == "adjacent" and not (
+                    self.is_transposed or (spec.in_pairs and spec.is_right)
+                ):
                     with code.when(along.inner.y | along.inner.x == 0):
                         self.whole_lines(line, position, whole)
                         done.value = whole

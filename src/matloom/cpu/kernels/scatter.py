@@ -50,7 +50,7 @@ class _Scatterer:
         self.along = Counter(code, indices + INDEX_BYTES, self.first)
 
     def vectors(self) -> Iterator[tuple[Value, Pointer, Value | None]]:
-        """Loop along a line: each vector's position, its place in a line at offset 0, and its count if it is short."""
+        """Loop along a line at offset 0: each vector's position and address, and its count if it is short."""
         code, along, position = self.code, self.along, self.code.variable(I64, 0)
         along.restart()
         with code.repeat() as stop_if:

@@ -83,7 +83,7 @@ class _Task:
     def rectangle(
         self, first: Value, rows: Value, columns: Value, width: Value, pitch: Value
     ) -> Iterator[tuple[Value, Value, Value]]:
-        """Runs of pixels in an image of `width`: the first, their count, and their offset in rows of `pitch` pixels."""
+        """Runs of pixels in an image of `width`: the first, the count, and the offset in rows of `pitch`."""
         is_whole = (columns == width) & (pitch == width)
         with self.code.loop(self.code.select(is_whole, 1, rows)) as row:
             yield (
@@ -127,7 +127,7 @@ class _Task:
             yield band
 
     def tap_steps(self) -> tuple[Pointer, Value, Value]:
-        """Where the first tap of the first window is staged, and the bytes to the next tap down, and across."""
+        """Where the first window's first tap is staged, and the bytes to the next tap down, and across."""
         code, corner, steps = self.code, self.staged, []
         for side, unit in ((self.down, self.staged_width * self.pixel), (self.across, self.pixel)):
             corner = corner.offset(code.select(side.dilation < 0, (side.span - 1) * unit, 0))
@@ -135,7 +135,7 @@ class _Task:
         return corner, steps[0], steps[1]
 
     def slide(self, reduction: Reduction) -> None:
-        code, lanes, pixel, (x, second, out, bias) = self.code, self.lanes, self.pixel, self.operands
+        code, lanes, pixel, (_, second, out, bias) = self.code, self.lanes, self.pixel, self.operands
         if reduction == "convolve":
             self.gather_second(
                 self.addresses, second, 0, self.tap_count, self.channel, self.channels, self.taps, pixel
@@ -144,7 +144,7 @@ class _Task:
         row_step, step = self.down.stride * self.staged_width * pixel, self.across.stride * pixel
         with self.bands() as band:
             with code.loop(band.rows) as row, code.loop(0, band.columns, _STRIP) as column:
-                # A strip that passes the end of its row repeats the last pixel, and the next row overwrites that.
+                # Past the end of its row a strip repeats the last pixel, and the next row overwrites that.
                 windows = [
                     code.opaque(
                         corner.offset(row * row_step + code.minimum(column + i, band.columns - 1) * step)
@@ -181,7 +181,7 @@ class _Task:
                 )
 
     def correlate(self) -> None:
-        code, lanes, pixel, (x, second, out, _) = self.code, self.lanes, self.pixel, self.operands
+        code, lanes, pixel, (_, second, out, _) = self.code, self.lanes, self.pixel, self.operands
         zeros = code.constant(self.word.vector(lanes), 0)
         with code.loop(0, self.tap_count * self.settings.channel_block, lanes) as index:
             self.taps[index] = zeros

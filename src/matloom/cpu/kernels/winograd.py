@@ -36,11 +36,11 @@ class Operands(NamedTuple):
     w: Any
     out: Any
     bias: Any
-    workspace: Any  # Its first word is set if a sum is not finite. Planes start at its second whole line.
+    workspace: Any  # Its first word is set if a sum is not finite. Planes start at the next line.
 
 
 class Settings(NamedTuple):
-    """Followed by the plugs: gatherers of the padded image and of the filters, a multiplier and a scatterer."""
+    """Followed by the plugs: gatherers of the padded image and the filters, a multiplier and a scatterer."""
 
     role: Any
     channels: Any
