@@ -66,7 +66,7 @@ def bench(
 
     chosen = bool(shape or dtype or only)
     names = [suite] if suite is not None else ["matmul"] if shape or dtype else list(_HEADLINE_SUITES)
-    suites.load(names[0])
+    first = suites.load(names[0])
     elsewhere = None if device == "cpu" else device
     for option, given in (("NAME", subject), ("--shape", shape), ("--seed", seed), ("--device", elsewhere)):
         if given is not None and not any(option in SUITES[name].takes for name in names):
@@ -89,6 +89,8 @@ def bench(
     if output:
         storage.check_writable(output)
     run = Run(names, options)
+    if hasattr(first, "follows") and first.follows(options):
+        return
     finished = measure(run, show_tables=not as_json)
     if as_json:
         print_json(storage.to_document(run.results))

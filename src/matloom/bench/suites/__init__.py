@@ -2,7 +2,8 @@
 
 A suite's module has
 - `cases(options: Options) -> Iterable[Case]`, which is quick: the work goes in each case's `prepare`;
-- optionally `tables(rows: list[Row]) -> Iterable[Table]`, which lays out the rows of one group.
+- optionally `tables(rows: list[Row]) -> Iterable[Table]`, which lays out the rows of one group;
+- optionally `follows(options) -> bool`, true once this process has done its part for another, which reports.
 
 The details that the report's charts need from a suite are listed in `results.CHARTED_DETAILS`.
 """
@@ -32,9 +33,10 @@ SUITES: dict[str, Suite] = {
     "ladder": Suite("one product, from three loops to the engine", takes=("--device",)),
     "matmul": Suite("products in every dtype and layout", takes=("--shape", "--device")),
     "linear": Suite("dense layers on packed weights, by format and batch", takes=("--shape", "--device")),
-    "layers": Suite("convolution, pooling, attention and LSTM beside PyTorch"),
-    "model": Suite("a Hugging Face language model at each precision", takes=("NAME",)),
+    "layers": Suite("convolution, pooling, attention and LSTM beside PyTorch", takes=("--device",)),
+    "model": Suite("a Hugging Face language model at each precision", takes=("NAME", "--device")),
     "sequence": Suite("an LSTM against attention, as tokens and threads grow", takes=("--device",)),
+    "scaling": Suite("training over several ranks, and the link between them", takes=("--shape", "--device")),
     "sweep": Suite("products of random shapes, and the worst ten", takes=("--seed",)),
 }
 

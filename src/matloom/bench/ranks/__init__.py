@@ -1,0 +1,1 @@
+"""What the scaling suite runs on every rank. Its modules import torch."""
