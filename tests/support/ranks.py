@@ -1,0 +1,119 @@
+"""Real ranks on loopback, in the environment that torchrun gives them.
+
+They are forks of one server that has imported torch and transformers, so starting them costs next to nothing.
+"""
+
+import contextlib
+import io
+import multiprocessing
+import os
+import pickle
+import runpy
+import socket
+import sys
+import time
+import traceback
+from datetime import timedelta
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+PATIENCE = 600
+
+_PRELOADED = [
+    "hypothesis",
+    "pytest",
+    "matloom.torch",
+    "torch._dynamo",
+    "torch.distributed.checkpoint.state_dict",
+    "torch.distributed.fsdp",
+    "torch.distributed.pipelining",
+    "torch.distributed.tensor.experimental",
+    "torch.distributed.tensor.parallel",
+]
+if find_spec("transformers"):
+    _PRELOADED.append("transformers.models.llama.modeling_llama")
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(_PRELOADED)
+
+
+class Outcome(NamedTuple):
+    """How a rank ended. One that was killed has nothing but its exit code."""
+
+    exit_code: int
+    result: Any = None
+    error: str = ""
+    printed: str = ""
+
+
+def _be_rank(environment, file, name, arguments, joins, pipe):
+    os.environ.update(environment)
+    sys.path.append(str(EXAMPLES))
+    import torch
+
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    result, error, printed = None, "", io.StringIO()
+    try:
+        if joins:
+            torch.distributed.init_process_group("gloo", timeout=timedelta(seconds=PATIENCE))
+        with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
+            module = runpy.run_path(file)
+            result = module[name](*arguments)
+        if joins:
+            torch.distributed.barrier()
+    except BaseException:
+        error = traceback.format_exc()
+    pipe.send_bytes(pickle.dumps((result, error, printed.getvalue())))
+    os._exit(bool(error))
+
+
+def launch(ranks, function, *arguments, joins=True):
+    """Each rank's `Outcome` of a top-level function. If it `joins`, the process group is there already."""
+    from torch.distributed import TCPStore
+
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = TCPStore(
+        "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    shared = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "WORLD_SIZE": str(ranks),
+        "LOCAL_WORLD_SIZE": str(ranks),
+        "GLOO_SOCKET_IFNAME": LOOPBACK,
+        "MATLOOM_NUM_THREADS": "1",
+    }
+    started, outcomes, deadline = [], [], time.monotonic() + PATIENCE
+    try:
+        for rank in range(ranks):
+            receiver, sender = _FORKS.Pipe(duplex=False)
+            environment = {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)}
+            work = environment, function.__code__.co_filename, function.__name__, arguments, joins, sender
+            started.append((_FORKS.Process(target=_be_rank, args=work), receiver))
+            started[-1][0].start()
+            sender.close()
+        for process, receiver in started:
+            assert receiver.poll(max(deadline - time.monotonic(), 0)), "a rank hangs"
+            report = ()
+            with contextlib.suppress(EOFError):
+                report = pickle.loads(receiver.recv_bytes())
+            process.join()
+            outcomes.append(Outcome(process.exitcode, *report))
+    finally:
+        for process, receiver in started:
+            process.kill()
+            receiver.close()
+        del store
+    return outcomes
+
+
+def run(ranks, function, *arguments, joins=True):
+    """What it returns on each rank. All must end well."""
+    outcomes = launch(ranks, function, *arguments, joins=joins)
+    assert not any(each.exit_code for each in outcomes), "\n".join(each.error for each in outcomes)
+    return [each.result for each in outcomes]
