@@ -31,7 +31,7 @@ lint: .venv/dev
 
 SECONDS ?= 600
 stress: .venv/dev
-	PYTHONPATH=tests $(BIN)/python -m support.stress --seconds $(SECONDS) $(ARGS)
+	PYTHONPATH=tests OPENBLAS_NUM_THREADS=1 $(BIN)/python -m support.stress --seconds $(SECONDS) $(ARGS)
 
 test-arm: .venv/core
 	scripts/test-arm $(BIN)/python

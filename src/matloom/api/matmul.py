@@ -183,7 +183,7 @@ def _memory_order(a: ndarray, b: ndarray, dimensions: int, order: Any) -> list[i
     # The stack follows the operands' order, which NumPy's iterator works out.
     stacks = [np.lib.stride_tricks.as_strided(each, each.shape[:-2], each.strides[:-2]) for each in (a, b)]
     flags: Any = [["readonly"], ["readonly"], ["writeonly", "allocate"]]
-    strides = np.nditer([*stacks, None], ["zerosize_ok"], flags, [None, None, np.uint8]).operands[2].strides  # type: ignore[list-item]
+    strides = np.nditer([*stacks, None], ["zerosize_ok"], flags, [None, None, np.uint8]).operands[2].strides
     return [*sorted(range(stacked), key=lambda axis: -strides[axis]), *range(stacked, dimensions)]
 
 

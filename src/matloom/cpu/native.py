@@ -1,7 +1,6 @@
 """Kernels, compiled once each."""
 
 from collections.abc import Callable, Hashable
-from functools import cache
 
 from matloom import jit
 from matloom.cpu.kernels import ENTRY
@@ -15,7 +14,7 @@ def source(emit: Callable[..., None], target: Target, *spec: Hashable) -> str:
     return code.text()
 
 
-@cache
+@jit.once
 def address(emit: Callable[..., None], target: Target, *spec: Hashable) -> int:
     """The address of that kernel. A spec holds formats and options, never a shape."""
     return jit.load(source(emit, target, *spec), target.machine, ENTRY)

@@ -15,14 +15,13 @@ import operator
 import os
 import struct
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
 import threadpoolctl
 
 from matloom.cpu import host, native, targets
 from matloom.cpu.kernels import pool
-from matloom.jit import I64, PTR
+from matloom.jit import I64, PTR, once
 
 TASK = (PTR, PTR, I64, PTR, I64)
 
@@ -83,7 +82,7 @@ def _immortal(thing: Any) -> Any:
     return thing
 
 
-@cache
+@once
 def runner() -> Callable[..., None]:
     """`run` itself, as a built-in function: worth keeping where a tenth of a microsecond counts."""
     size = (pool.MOST_THREADS + 1) * pool.MAILBOX_BYTES

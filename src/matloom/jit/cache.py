@@ -5,16 +5,17 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-import platformdirs
-
 _DIGEST_BYTES = 32
 _LARGEST_ENTRY = 1 << 24
 
 
 def directory() -> Path:
     """Where matloom keeps what it can make again. It may not exist yet."""
-    chosen = os.environ.get("MATLOOM_CACHE_DIR") or platformdirs.user_cache_dir("matloom", appauthor=False)
-    return Path(os.path.expanduser(chosen))
+    if chosen := os.environ.get("MATLOOM_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen))
+    import platformdirs  # Only here, so that `make test-gpu` runs on hosts that lack it.
+
+    return Path(platformdirs.user_cache_dir("matloom", appauthor=False))
 
 
 def _checksum(key: str, payload: bytes) -> bytes:

@@ -4,12 +4,17 @@ import hashlib
 import os
 import re
 import threading
+from collections.abc import Callable
 from functools import cache as memoized
-from typing import Any, NamedTuple
+from functools import wraps
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import llvmlite.binding as llvm
 
 from matloom.jit import cache
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 # Kernels spell out their own vectors and unrolling, so LLVM's usual pipeline adds nothing but five times the wait.
 _PASSES = ("sroa", "simplify_cfg", "instruction_combine", "loop_rotate", "aggressive_dce", "simplify_cfg")
@@ -38,11 +43,28 @@ def _initialize() -> None:
     llvm.initialize_native_asmparser()
 
 
+def once(make: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """`functools.cache`, for what is compiled: threads that ask together get one result."""
+    made = memoized(make)
+
+    @memoized
+    @wraps(make)
+    def locked(*arguments: Any) -> Any:
+        with _lock:
+            return made(*arguments)
+
+    return locked  # type: ignore[return-value]
+
+
 def _target_machine(machine: Machine, jit: bool) -> Any:
     _initialize()
     return llvm.Target.from_triple(machine.triple).create_target_machine(
         cpu=machine.cpu, features=machine.features, opt=2, codemodel="jitdefault" if jit else "small", jit=jit
     )
+
+
+# An engine keeps its own for good, and one that has compiled is large: so one of these does all the compiling.
+_compiling_machine = memoized(_target_machine)
 
 
 def _optimized(text: str, machine: Machine, target_machine: Any) -> Any:
@@ -73,7 +95,8 @@ def load(text: str, machine: Machine, name: str) -> int:
         target_machine = _target_machine(machine, jit=True)
         machine_code = cache.read(key)
         if machine_code is None:
-            machine_code = target_machine.emit_object(_optimized(text, machine, target_machine))
+            compiling = _compiling_machine(machine, jit=True)
+            machine_code = compiling.emit_object(_optimized(text, machine, compiling))
             cache.write(key, machine_code)
         empty = llvm.parse_assembly("")
         empty.triple = target_machine.triple

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import struct
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Literal
 
 _FLOAT_NAMES = {16: "half", 32: "float", 64: "double"}
+_types: dict[tuple[str, int, int], Type] = {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,10 +20,12 @@ class Type:
     spelling: str = field(repr=False)
 
     @staticmethod
-    @cache
     def of(kind: Literal["float", "int", "uint", "pointer"], bits: int, lanes: int, /) -> Type:
+        if known := _types.get((kind, bits, lanes)):
+            return known
         element = "ptr" if kind == "pointer" else _FLOAT_NAMES[bits] if kind == "float" else f"i{bits}"
-        return Type(kind, bits, lanes, f"<{lanes} x {element}>" if lanes else element)
+        new = Type(kind, bits, lanes, f"<{lanes} x {element}>" if lanes else element)
+        return _types.setdefault((kind, bits, lanes), new)
 
     def vector(self, lanes: int) -> Type:
         return self if lanes == self.lanes else Type.of(self.kind, self.bits, lanes)

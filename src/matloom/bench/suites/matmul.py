@@ -94,6 +94,17 @@ def _dense(options: Options) -> Iterator[Case]:
         yield from _product(options, group, dtype, _cube(2000))
     for dtype in ("int32", "int64"):
         yield from _product(options, group, dtype, _cube(512))
+        label, prepare = (
+            f"{dtype} 512x512x512 large-numbers",
+            functools.partial(_large_numbers, dtype, options),
+        )
+        yield from _at_each_count(options, group, label, prepare, dtype)
+
+
+def _large_numbers(dtype: str, options: Options) -> Contest:
+    """Numbers too large for matloom to move their product to a narrower arithmetic."""
+    a, b = make_operands(dtype, _cube(512))
+    return product_contest(a * (513 if dtype == "int32" else 2**33 + 1), b // 8, options)
 
 
 def _thin_and_small(options: Options) -> Iterator[Case]:

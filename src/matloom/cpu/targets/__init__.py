@@ -11,7 +11,7 @@ from matloom.cpu.targets.avx512 import AVX512_BASE, AVX512_BF16, AVX512_VNNI
 from matloom.cpu.targets.check import disagreements
 from matloom.cpu.targets.neon import NEON_BASE, NEON_DOTPROD
 from matloom.cpu.targets.record import Target
-from matloom.jit import Machine
+from matloom.jit import Machine, once
 
 __all__ = ["NAMES", "PORTABLE", "TARGETS", "Target", "current", "named", "runnable"]
 
@@ -50,7 +50,7 @@ def _is_worthwhile(target: Target) -> bool:
     return not target.has("bfloat_dot") or host.microarchitecture().startswith("znver")
 
 
-@cache
+@once
 def _checked(target: Target) -> Target | None:
     """The target as this system runs it, or None with a warning if its instructions misbehave."""
     local = replace(
