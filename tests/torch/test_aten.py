@@ -1,5 +1,3 @@
-import subprocess
-import sys
 import threading
 
 import pytest
@@ -127,13 +125,3 @@ def test_blocks_nest_reach_other_threads_and_end_after_an_exception(jobs):
         raise KeyError
     a @ a
     assert len(jobs) == 2
-
-
-def test_nothing_is_printed():
-    program = (
-        "import torch, matloom\nwith matloom.torch.enabled(): torch.ones(2, 2).half() @ torch.ones(2).half()"
-    )
-    done = subprocess.run(
-        [sys.executable, "-W", "error::UserWarning", "-c", program], capture_output=True, text=True
-    )
-    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")

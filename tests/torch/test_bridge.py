@@ -58,3 +58,17 @@ def test_without_torch_the_error_names_the_extra():
             print(error)
     """
     assert "pip install 'matloom[torch]'" in processes.run(program)
+
+
+def test_first_use_may_be_inside_torch_compile_and_nothing_is_printed():
+    program = """
+        import torch, warnings
+        warnings.simplefilter("error", UserWarning)
+        a = torch.ones(2, 2, dtype=torch.float16)
+        compiled = torch.compile(lambda a: matloom.matmul(a, a) @ a, fullgraph=True, backend="eager")
+        print(compiled(a).sum().item())
+        os.dup2(1, 2)
+        with matloom.torch.enabled():
+            print(compiled(a).sum().item(), (a @ a).sum().item())
+    """
+    assert processes.run(program) == "16.0\n16.0 8.0"

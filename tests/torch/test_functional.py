@@ -263,3 +263,30 @@ def test_explain_names_the_library_and_torchs_threads():
     assert matloom.explain(a, matloom.pack(a, "int8")).library == "matloom"
     assert matloom.explain(a.to("meta"), a.to("meta")).library == "torch"
     assert matloom.explain(a.float() * 1j, a.float() * 1j).library == "torch"
+
+
+def test_a_repeated_call_notices_whatever_has_changed():
+    x, w, packed = random(4, 4), random(4, 4), matloom.pack(random(4, 4))
+    layer = matloom.torch.accelerate(torch.nn.Linear(4, 4, bias=False), "float32")
+    for call, right in [
+        (lambda x: matloom.matmul(x, w), w),
+        (lambda x: matloom.linear(x, w), w.T),
+        (lambda x: matloom.linear(x, w, out_dtype=torch.float32), w.T),
+        (lambda x: matloom.linear(x, packed), torch.from_numpy(packed.unpack()).T),
+        (layer, layer.weight.T),
+    ]:
+        tracked = x.clone().requires_grad_()
+        for each in (x, x, x.T, x.view(2, 2, 4), torch.complex(x, x).conj().imag, tracked, tracked):
+            result = call(each)
+            assert_near(result, each.double() @ right.double())
+            assert result.requires_grad == each.requires_grad
+        with torch.no_grad():
+            assert not call(tracked).requires_grad
+        for dtype in (torch.bfloat16, torch.float16):
+            with torch.autocast("cpu", dtype):
+                assert (
+                    matloom.matmul(x, w).dtype == matloom.linear(x, packed).dtype == layer(x).dtype == dtype
+                )
+        with products() as counts:
+            call(x)
+        assert counts == {"matloom": 1}

@@ -31,7 +31,7 @@ def load(name: str) -> tuple[Any, Any]:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
     except Exception as error:  # the hub, the tokenizer and the files each have errors of their own
         cause = str(error).strip().partition("\n")[0]
-        raise ValueError(f"cannot load {name!r} as a causal language model: {cause}") from None
+        raise ValueError(f"cannot load {name!r} as a causal language model: {cause}") from error
     passage = files("matloom.bench").joinpath("passage.txt").read_text(encoding="utf-8")
     positions = getattr(model.config, "max_position_embeddings", None) or 2 * PROMPT_TOKENS
     count = min(PROMPT_TOKENS, positions - DECODED_TOKENS)

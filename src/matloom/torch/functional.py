@@ -13,9 +13,10 @@ from matloom import shapes
 from matloom.cpu.kernels.convert import can_cast
 from matloom.formats import Weights
 from matloom.torch.bridge import ELEMENTS, FLOAT8S, FLOATS, INTEGERS, autocast_dtype
-from matloom.torch.operators import is_plain, needs_grad
-from matloom.torch.packed import PACKED_LINEAR, Packed, apply_parts
-from matloom.torch.products import LINEAR, MATMUL, apply_layer, multiply
+from matloom.torch.operators import is_plain, is_watched, needs_grad
+from matloom.torch.packed import PACKED_LINEAR, Packed, packed_call
+from matloom.torch.products import LINEAR, MATMUL, Call, layer_call, matmul_call, multiply
+from matloom.torch.shortcuts import keep, recall
 
 _ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda sums: sums,
@@ -102,6 +103,9 @@ def _is_read_as(operand: Tensor, dtype: torch.dtype) -> bool:
 
 def matmul(a: Any, b: Any, out: Any = None, dtype: Any = None) -> Tensor:
     """`torch.matmul`. `dtype` casts the operands first, without copying them."""
+    is_bare = out is dtype is None
+    if is_bare and (known := recall("matmul", (a, b))):
+        return known(a, b)
     if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
         raise TypeError(
             f"matmul: the operands must both be tensors, not {type(a).__name__} and {type(b).__name__}"
@@ -125,6 +129,8 @@ def matmul(a: Any, b: Any, out: Any = None, dtype: Any = None) -> Tensor:
         if dtype is not None:
             a, b = (each if _is_read_as(each, dtype) else each.to(dtype) for each in (a, b))
             call = MATMUL.entry(a, b) or MATMUL.overload
+        if is_bare and call is multiply:
+            return keep("matmul", (a, b), matmul_call(a, b, dtype, result))(a, b)
         if out is None:
             return call(a, b, dtype, result)
         _check_out("matmul", out, result, a, b)
@@ -139,13 +145,22 @@ def matmul(a: Any, b: Any, out: Any = None, dtype: Any = None) -> Tensor:
 
 def dense_linear(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
     """`torch.nn.functional.linear`."""
+    tensors = (x, w) if bias is None else (x, w, bias)
+    if known := recall("linear", tensors):
+        return known(x, w, bias)
     call = LINEAR.entry(x, w, bias)
     if call is not None and w.ndim == 2 and (bias is None or bias.ndim == 1):
-        if (dtype := _autocast(x, w, bias)) is not None:
-            return call(x, w, bias, None, dtype, dtype)
+        if (cast := _autocast(x, w, bias)) is not None:
+            return call(x, w, bias, None, cast, cast)
         dtype = x.dtype
         if dtype in FLOATS and w.dtype == dtype and (bias is None or bias.dtype == dtype):
-            return call(x, w, bias, None, None, dtype)
+            if call is LINEAR.overload:
+                return call(x, w, bias, None, None, dtype)
+            if call is LINEAR.compute:
+                return keep("linear", tensors, layer_call(x, w, bias, None, None, dtype))(x, w, bias)
+            return keep("linear", tensors, lambda *each: LINEAR.recorded(*each, None, None, dtype))(
+                x, w, bias
+            )
     return functional.linear(x, w, bias)
 
 
@@ -158,12 +173,26 @@ def packed_linear(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """`linear` on packed weights. Autocast sets the result's dtype, and leaves `x` its bits."""
-    call = PACKED_LINEAR.entry(x, bias, w.codes, w.scales, w.row_scales)
-    if call is None or x.dtype not in _ALL_FLOATS or not (bias is None or bias.dtype in _ALL_FLOATS):
+    codes, scales, row_scales, format, rows, columns = w
+    options = format, rows, columns, input_format, activation, out_dtype, bias is None, scales is None
+    tensors = tuple([each for each in (x, codes, scales, row_scales, bias) if each is not None])
+    if known := recall(options, tensors):
+        return known(x, w.addresses(), bias)
+    call = PACKED_LINEAR.entry(*tensors)
+    if call is None or not _are_floats(x, bias):
         values = w.values().to(x.dtype if x.is_floating_point() else torch.float32)
         result = _ACTIVATIONS[activation](functional.linear(x, values, bias))
         return result if out_dtype is None else result.to(out_dtype)
-    return call(x, bias, activation, out_dtype or autocast_dtype(x) or x.dtype, input_format, *w)
+    dtype = out_dtype or autocast_dtype(x) or x.dtype
+    if call is not PACKED_LINEAR.compute:
+        return call(x, bias, activation, dtype, input_format, *w)
+    parts = w.checked().addresses()
+    call = packed_call(x, format, (rows, columns), bias, activation, dtype, input_format)
+    return keep(options, tensors, call)(x, parts, bias)
+
+
+def _are_floats(x: Tensor, bias: Tensor | None) -> bool:
+    return x.dtype in _ALL_FLOATS and (bias is None or bias.dtype in _ALL_FLOATS)
 
 
 def _check_linear(x: Any, w: Any, bias: Any, activation: Any, input_format: Any) -> None:
@@ -182,14 +211,6 @@ def _check_linear(x: Any, w: Any, bias: Any, activation: Any, input_format: Any)
         )
 
 
-def _served(
-    x: Tensor, w: Tensor, bias: Tensor | None, cast: torch.dtype | None
-) -> Callable[..., Tensor] | None:
-    agree = cast is not None or (w.dtype == x.dtype and (bias is None or bias.dtype == x.dtype))
-    is_layer = w.ndim == 2 and (bias is None or bias.ndim == 1) and x.dtype in _ALL_FLOATS
-    return LINEAR.entry(x, w, bias) if agree and is_layer else None
-
-
 def _fused(
     x: Tensor,
     w: Tensor | Weights,
@@ -198,22 +219,52 @@ def _fused(
     cast: torch.dtype | None,
     dtype: torch.dtype,
     input_format: str,
-    out: Tensor | None,
 ) -> Tensor:
-    """The result, which is `out` if a kernel could write that."""
     if isinstance(w, Weights):
-        is_direct = PACKED_LINEAR.entry(x, bias) is PACKED_LINEAR.compute
-        if not (is_direct and x.dtype in _ALL_FLOATS and (bias is None or bias.dtype in _ALL_FLOATS)):
-            return packed_linear(x, Packed.of(w), bias, input_format, activation, dtype)
-        if out is not None and not _is_writable(out, (*x.shape[:-1], w.shape[0]), x, bias):
-            out = None
-        return apply_parts(x, w._parts, w.format, w.shape, bias, activation, dtype, input_format, out)
-    call = _served(x, w, bias, cast)
-    if call is None:
-        return _ACTIVATIONS[activation](functional.linear(x, w, bias)).to(dtype)
-    if out is not None and call is apply_layer and _is_writable(out, (*x.shape[:-1], len(w)), x, w, bias):
-        return apply_layer(x, w, bias, activation, cast, dtype, out)
-    return call(x, w, bias, activation, cast, dtype)
+        return packed_linear(x, Packed.of(w), bias, input_format, activation, dtype)
+    if call := _layer_entry(x, w, bias, cast):
+        return call(x, w, bias, activation, cast, dtype)
+    return _ACTIVATIONS[activation](functional.linear(x, w, bias)).to(dtype)
+
+
+def _layer_entry(x: Tensor, w: Tensor, bias: Tensor | None, cast: torch.dtype | None) -> Call | None:
+    agree = cast is not None or (w.dtype == x.dtype and (bias is None or bias.dtype == x.dtype))
+    is_layer = w.ndim == 2 and (bias is None or bias.ndim == 1) and x.dtype in _ALL_FLOATS
+    return LINEAR.entry(x, w, bias) if agree and is_layer else None
+
+
+def _direct(
+    x: Tensor,
+    w: Tensor | Weights,
+    bias: Tensor | None,
+    activation: str | None,
+    cast: torch.dtype | None,
+    dtype: torch.dtype,
+    input_format: str,
+    out: Tensor | None,
+) -> Call | None:
+    """The kernel's own call, if nothing stands between it and the result."""
+    live = w if isinstance(w, Tensor) else None
+    if dtype not in FLOATS or is_watched():
+        return None
+    if out is not None and not (out.ndim and _is_writable(out, (*x.shape[:-1], *w.shape[:1]), x, live, bias)):
+        return None
+    if isinstance(w, Weights):
+        is_ours = PACKED_LINEAR.entry(x, bias) is PACKED_LINEAR.compute and _are_floats(x, bias)
+        return (
+            packed_call(x, w.format, w.shape, bias, activation, dtype, input_format, out) if is_ours else None
+        )
+    is_ours = _layer_entry(x, w, bias, cast) is LINEAR.compute
+    return layer_call(x, w, bias, activation, cast, dtype, out) if is_ours else None
+
+
+def _result_dtype(x: Tensor, out: Any, out_dtype: Any, cast: torch.dtype | None) -> torch.dtype:
+    if out_dtype is None and not isinstance(out, Tensor):
+        return cast or x.dtype
+    dtype = out.dtype if out_dtype is None else _torch_dtype(out_dtype)
+    if x.is_floating_point() and not dtype.is_floating_point:
+        raise TypeError(f"linear: the result must have a float dtype, not {dtype}")
+    return dtype
 
 
 def linear(
@@ -226,31 +277,34 @@ def linear(
     input_format: str = "auto",
 ) -> Tensor:
     """`activation(x @ w.T + bias)`, for `w` a tensor or a `Weights`."""
-    is_bare = activation is out is out_dtype is None and input_format == "auto"
-    if is_bare and isinstance(w, Tensor) and isinstance(x, Tensor):
+    live = None if isinstance(w, Weights) else w
+    if live is not None and activation is out is out_dtype is None and input_format == "auto":
         return dense_linear(x, w, bias)
+    tensors = (x,) if live is None else (x, w)
+    tensors += () if bias is None else (bias,)
+    spec = (w.format, w.shape, w.device) if isinstance(w, Weights) else w is None
+    options = spec, activation, out_dtype, input_format
+    if out is None and (known := recall(options, tensors)):
+        return known(x, w._parts if live is None else w, bias)
     _check_linear(x, w, bias, activation, input_format)
-    live = w if isinstance(w, Tensor) else None
     cast = _autocast(x, x if live is None else live, bias) if out is None else None
-    if out_dtype is not None:
-        dtype = _torch_dtype(out_dtype)
-    else:
-        dtype = out.dtype if isinstance(out, Tensor) else cast or x.dtype
-    if (out_dtype is not None or out is not None) and x.is_floating_point() and not dtype.is_floating_point:
-        raise TypeError(f"linear: the result must have a float dtype, not {dtype}")
+    dtype = _result_dtype(x, out, out_dtype, cast)
     if out is not None:
         _check_out("linear", out, dtype, x, live, bias)
-    if dtype in FLOATS and (activation is None or not needs_grad(x, live, bias)):
-        result = _fused(x, w, bias, activation, cast, dtype, input_format, out)
-    elif not x.is_floating_point():
-        result = _fused(x, w, bias, activation, cast, dtype, input_format, None)
-    else:
+    if call := _direct(x, w, bias, activation, cast, dtype, input_format, out):
+        right = w._parts if live is None else w
+        return (
+            keep(options, tensors, call)(x, right, bias)
+            if out is None
+            else _written(call(x, right, bias, out))
+        )
+    if x.is_floating_point() and (dtype not in FLOATS or (activation and needs_grad(x, live, bias))):
         # A gradient needs the sums from before the activation, and kernels do not round to float8.
         wide = torch.float64 if torch.float64 in (x.dtype, dtype) else torch.float32
-        result = _ACTIVATIONS[activation](_fused(x, w, bias, None, cast, wide, input_format, None)).to(dtype)
-    if out is None:
-        return result
-    return _written(out) if result is out else _copied(result, out)
+        result = _ACTIVATIONS[activation](_fused(x, w, bias, None, cast, wide, input_format)).to(dtype)
+    else:
+        result = _fused(x, w, bias, activation, cast, dtype, input_format)
+    return result if out is None else _copied(result, out)
 
 
 def explain(a: Any, b: Any, dtype: Any) -> tuple[str, str] | None:

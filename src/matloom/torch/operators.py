@@ -58,6 +58,19 @@ def _learn_keys(tensor: Tensor) -> bool:
     return plain
 
 
+def is_watched() -> bool:
+    """Whether a compiler, a tracer, a transform, a mode or the profiler needs to see each operator."""
+    return bool(
+        is_dynamo_compiling()
+        or _len_torch_dispatch_stack()
+        or _is_torch_function_mode_enabled()
+        or _are_functorch_transforms_active()
+        or _is_tracing()
+        or forward_ad._current_level >= 0
+        or profiler._is_profiler_enabled
+    )
+
+
 def needs_grad(*tensors: Tensor | None) -> bool:
     return is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
 
@@ -93,7 +106,7 @@ class Operator:
         self.overload = getattr(torch.ops.matloom, name).default
         self.compute = compute
         self.more_types: set[type] = set()  # Those that know this operator, though not all of ours.
-        self._recorded = self.overload
+        self.recorded = self.overload
         self._devices = ("cpu", "cuda") if on_gpu else ("cpu",)
         LIBRARY.impl(name, compute, "CPU")
         if on_gpu:
@@ -101,22 +114,14 @@ class Operator:
         torch.library.register_fake(self.overload, fake, lib=LIBRARY)
         if save and backward:
             torch.library.register_autograd(self.overload, backward, setup_context=save, lib=LIBRARY)
-            self._recorded = _recorder(name, compute, save, backward)
+            self.recorded = _recorder(name, compute, save, backward)
 
     def entry(self, *tensors: Tensor | None) -> Callable[..., Any] | None:
         """What to call for these tensor arguments, or None if they are for torch's own path.
 
         The dispatcher costs more than a small product, so it is skipped unless something is watching it.
         """
-        if (
-            is_dynamo_compiling()
-            or _len_torch_dispatch_stack()
-            or _is_torch_function_mode_enabled()
-            or _are_functorch_transforms_active()
-            or _is_tracing()
-            or forward_ad._current_level >= 0
-            or profiler._is_profiler_enabled
-        ):
+        if is_watched():
             return self._dispatched(tensors)
         call = self.compute
         for tensor in tensors:
@@ -127,7 +132,7 @@ class Operator:
             if not (_is_plain.get(_dispatch_keys(tensor).raw_repr()) or _learn_keys(tensor)):
                 return self._dispatched(tensors)
             if tensor.requires_grad and is_grad_enabled():
-                call = self._recorded
+                call = self.recorded
         return call
 
     def _dispatched(self, tensors: tuple[Tensor | None, ...]) -> Callable[..., Any] | None:

@@ -1,6 +1,5 @@
 """The operators on packed weights, which take the parts of a `Weights` as tensors."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -46,6 +45,28 @@ class Packed(NamedTuple):
     def weights(self) -> Weights:
         return Weights(self.format, (self.rows, self.columns), self.parts())
 
+    def checked(self) -> "Packed":
+        """Itself, once it is sure that a kernel may read the parts."""
+        parts = self.parts()
+        key = (
+            self[3:],
+            *[(name, part.shape, part.dtype, part.is_contiguous()) for name, part in parts.items()],
+        )
+        if key not in _checked:
+            WeightsSpec.parse(self.format, (self.rows, self.columns)).check(parts)
+            if not all(part.is_contiguous() for part in parts.values()):
+                raise ValueError("the parts of packed weights must be contiguous")
+            remember(_checked, key, True)
+        return self
+
+    def addresses(self) -> dict[str, int | None]:
+        codes, scales, row_scales = self[:3]
+        return {
+            "codes": codes.data_ptr(),
+            "scales": None if scales is None else scales.data_ptr(),
+            "row_scales": None if row_scales is None else row_scales.data_ptr(),
+        }
+
     def take_rows(self, start: int, count: int) -> "Packed":
         """Both are whole panels, unless the rows end first."""
         panels = slice(start // PANEL_ROWS, (start + count) // PANEL_ROWS)
@@ -59,27 +80,6 @@ class Packed(NamedTuple):
     def values(self) -> Tensor:
         """The float32 matrix that they stand for, stored transposed."""
         return UNPACK(*self)[: self.columns, : self.rows].t()
-
-
-def _addresses(
-    codes: Tensor, scales: Tensor | None, row_scales: Tensor | None, format: str, rows: int, columns: int
-) -> dict[str, int]:
-    """Where the parts lie, once it is sure that a kernel may read them."""
-    key: tuple[Any, ...] = (format, rows, columns, codes.shape, codes.dtype, codes.is_contiguous())
-    addresses = {"codes": codes.data_ptr()}
-    if scales is not None:
-        key += ("scales", scales.shape, scales.dtype, scales.is_contiguous())
-        addresses["scales"] = scales.data_ptr()
-    if row_scales is not None:
-        key += (row_scales.shape, row_scales.dtype, row_scales.is_contiguous())
-        addresses["row_scales"] = row_scales.data_ptr()
-    if key not in _checked:
-        parts = Packed(codes, scales, row_scales, format, rows, columns).parts()
-        WeightsSpec.parse(format, (rows, columns)).check(parts)
-        if not all(part.is_contiguous() for part in parts.values()):
-            raise ValueError("the parts of packed weights must be contiguous")
-        remember(_checked, key, True)
-    return addresses
 
 
 def _prepare(
@@ -98,12 +98,24 @@ def _prepare(
         linear_shape(x, shape, bias), out_dtype, None if out is None else out.stride()
     )
     product = linear.product_of(layout_of(x), result, None if bias is None else layout_of(bias), activation)
-    return allocate, None if is_scattered(product, x) else linear.prepare(product, format, rounds, workers())
+    run = None if is_scattered(product, x) else linear.prepare(product, format, rounds, workers())
+
+    def call(x: Tensor, parts: dict[str, Any], bias: Tensor | None, out: Tensor | None = None) -> Tensor:
+        if run is None:
+            x = x.contiguous()
+            return packed_call(x, format, shape, bias, activation, out_dtype, input_format, out)(
+                x, parts, bias, out
+            )
+        if out is None:
+            out = allocate()
+        run(x.data_ptr(), parts, out.data_ptr(), None if bias is None else bias.data_ptr())
+        return out
+
+    return call
 
 
-def apply_parts(
+def packed_call(
     x: Tensor,
-    parts: Mapping[str, Any],
     format: str,
     shape: tuple[int, int],
     bias: Tensor | None,
@@ -111,30 +123,23 @@ def apply_parts(
     out_dtype: torch.dtype,
     input_format: str,
     out: Tensor | None = None,
-) -> Tensor:
-    """`linear` on the CPU, on checked parts that are arrays or addresses."""
+) -> Call:
+    """For `linear` on the CPU. Its right operand is a dict of checked parts, as arrays or addresses."""
     key = (
         x.shape, x.stride(), x.dtype, format, shape, activation, out_dtype, input_format, get_num_threads(),
         None if bias is None else (bias.shape, bias.stride(), bias.dtype),
         None if out is None else out.stride(),
     )  # fmt: skip
-    allocate, run = _calls.get(key) or remember(
+    return _calls.get(key) or remember(
         _calls, key, _prepare(x, format, shape, bias, activation, out_dtype, input_format, out)
     )
-    if run is None:
-        return apply_parts(
-            x.contiguous(), parts, format, shape, bias, activation, out_dtype, input_format, out
-        )
-    if out is None:
-        out = allocate()
-    run(x.data_ptr(), parts, out.data_ptr(), None if bias is None else bias.data_ptr())
-    return out
 
 
 def _apply(
     x: Tensor, bias: Tensor | None, activation: str | None, out_dtype: torch.dtype, input_format: str, *w: Any
 ) -> Tensor:
-    return apply_parts(x, _addresses(*w), w[3], w[4:], bias, activation, out_dtype, input_format)
+    parts = Packed(*w).checked().addresses()
+    return packed_call(x, w[3], w[4:], bias, activation, out_dtype, input_format)(x, parts, bias)
 
 
 def _apply_on_gpu(
@@ -184,10 +189,10 @@ def _unpacked_shape(codes: Tensor, format: str) -> tuple[int, int]:
 
 
 def _unpack(*w: Any) -> Tensor:
-    parts, (columns, rows) = _addresses(*w), _unpacked_shape(w[0], w[3])
+    parts, (columns, rows) = Packed(*w).checked().addresses(), _unpacked_shape(w[0], w[3])
     out = new_result((columns, rows), torch.float32)[1]()
     run = unpack.prepare(w[3], rows // PANEL_ROWS, columns, workers())
-    run(*map(parts.get, PART_NAMES), out.data_ptr())
+    run(*parts.values(), out.data_ptr())
     return out
 
 

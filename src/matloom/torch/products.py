@@ -13,7 +13,7 @@ from torch import Tensor, get_num_threads
 from matloom import shapes
 from matloom.cpu.matmul import prepare
 from matloom.cpu.memo import memo, remember
-from matloom.cpu.product import Layout, Product, dense_layer, product_of
+from matloom.cpu.product import Product, dense_layer, product_of
 from matloom.torch.bridge import ELEMENTS, layout_of, new_result, workers
 from matloom.torch.operators import Operator
 
@@ -23,7 +23,8 @@ _linears = memo()
 # With fewer rows than this to each pass over the right operand, copying the left one to join them is cheaper.
 _FEW_ROWS = 512
 
-Call = tuple[Callable[[], Tensor], Callable[..., None] | None]
+# `call(left, right, bias=None, out=None)`, for tensors of the layouts that it was prepared for.
+Call = Callable[..., Tensor]
 
 
 def is_scattered(product: Product, left: Tensor) -> bool:
@@ -38,10 +39,16 @@ def _refuse(error: ValueError, by_torch: Callable[[], Any]) -> NoReturn:
     raise RuntimeError(str(error)) from None
 
 
-def _result(
-    shape: tuple[int, ...], dtype: torch.dtype, out: Tensor | None
-) -> tuple[Layout, Callable[[], Tensor]]:
-    return new_result(shape, dtype, None if out is None else out.stride())
+def _bound(product: Product, allocate: Callable[[], Tensor]) -> Call:
+    run = prepare(product, workers())
+
+    def call(a: Tensor, b: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        if out is None:
+            out = allocate()
+        run(a.data_ptr(), b.data_ptr(), out.data_ptr(), None if bias is None else bias.data_ptr())
+        return out
+
+    return call
 
 
 def _prepare_matmul(
@@ -56,7 +63,7 @@ def _prepare_matmul(
         shape = shapes.matmul_shape(tuple(a.shape), tuple(b.shape))
     except ValueError as error:
         _refuse(error, lambda: torch.matmul(a, b.to(a.dtype)))
-    result, allocate = _result(shape, out_dtype, out)
+    result, allocate = new_result(shape, out_dtype, None if out is None else out.stride())
     product = product_of(
         layout_of(a),
         layout_of(b),
@@ -65,7 +72,25 @@ def _prepare_matmul(
         result=result.element,
         bias=None if bias is None else layout_of(bias),
     )
-    return allocate, None if b.ndim == 2 and is_scattered(product, a) else prepare(product, workers())
+    if b.ndim == 2 and is_scattered(product, a):
+        return lambda a, b, bias=None, out=None: multiply(a.contiguous(), b, dtype, out_dtype, bias, out)
+    return _bound(product, allocate)
+
+
+def matmul_call(
+    a: Tensor,
+    b: Tensor,
+    dtype: torch.dtype | None,
+    out_dtype: torch.dtype,
+    bias: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Call:
+    key = (
+        a.shape, a.stride(), a.dtype, b.shape, b.stride(), b.dtype, dtype, out_dtype, get_num_threads(),
+        None if bias is None else (bias.shape, bias.stride(), bias.dtype),
+        None if out is None else out.stride(),
+    )  # fmt: skip
+    return _matmuls.get(key) or remember(_matmuls, key, _prepare_matmul(a, b, dtype, out_dtype, bias, out))
 
 
 def multiply(
@@ -77,20 +102,7 @@ def multiply(
     out: Tensor | None = None,
 ) -> Tensor:
     """`a @ b + bias` on the CPU. The caller checks that `bias` broadcasts to the result and `out` fits it."""
-    key = (
-        a.shape, a.stride(), a.dtype, b.shape, b.stride(), b.dtype, dtype, out_dtype, get_num_threads(),
-        None if bias is None else (bias.shape, bias.stride(), bias.dtype),
-        None if out is None else out.stride(),
-    )  # fmt: skip
-    allocate, run = _matmuls.get(key) or remember(
-        _matmuls, key, _prepare_matmul(a, b, dtype, out_dtype, bias, out)
-    )
-    if run is None:
-        return multiply(a.contiguous(), b, dtype, out_dtype, bias, out)
-    if out is None:
-        out = allocate()
-    run(a.data_ptr(), b.data_ptr(), out.data_ptr(), None if bias is None else bias.data_ptr())
-    return out
+    return matmul_call(a, b, dtype, out_dtype, bias, out)(a, b, bias, out)
 
 
 def _prepare_linear(
@@ -109,13 +121,36 @@ def _prepare_linear(
         )
     except ValueError as error:
         _refuse(error, lambda: torch.nn.functional.linear(x, w.to(x.dtype)))
-    result, allocate = _result(shape, out_dtype, out)
+    result, allocate = new_result(shape, out_dtype, None if out is None else out.stride())
     offsets, loop = None if bias is None else layout_of(bias), ELEMENTS[dtype] if dtype else None
     product = dense_layer(layout_of(x), layout_of(w), result, offsets, activation, loop)
-    return allocate, None if is_scattered(product, x) else prepare(product, workers())
+    if is_scattered(product, x):
+        options = activation, dtype, out_dtype
+        return lambda x, w, bias=None, out=None: _apply_layer(x.contiguous(), w, bias, *options, out)
+    return _bound(product, allocate)
 
 
-def apply_layer(
+def layer_call(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    dtype: torch.dtype | None,
+    out_dtype: torch.dtype,
+    out: Tensor | None = None,
+) -> Call:
+    """For `activation(x @ w.T + bias)` on the CPU. The caller checks that `out` fits the result."""
+    key = (
+        x.shape, x.stride(), x.dtype, w.shape, w.stride(), w.dtype, activation, dtype, out_dtype,
+        None if bias is None else (bias.shape, bias.stride(), bias.dtype),
+        None if out is None else out.stride(), get_num_threads(),
+    )  # fmt: skip
+    return _linears.get(key) or remember(
+        _linears, key, _prepare_linear(x, w, bias, activation, dtype, out_dtype, out)
+    )
+
+
+def _apply_layer(
     x: Tensor,
     w: Tensor,
     bias: Tensor | None,
@@ -124,21 +159,7 @@ def apply_layer(
     out_dtype: torch.dtype,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`activation(x @ w.T + bias)` on the CPU. The caller sees to it that `out` fits the result."""
-    key = (
-        x.shape, x.stride(), x.dtype, w.shape, w.stride(), w.dtype, activation, dtype, out_dtype,
-        None if bias is None else (bias.shape, bias.stride(), bias.dtype),
-        None if out is None else out.stride(), get_num_threads(),
-    )  # fmt: skip
-    allocate, run = _linears.get(key) or remember(
-        _linears, key, _prepare_linear(x, w, bias, activation, dtype, out_dtype, out)
-    )
-    if run is None:
-        return apply_layer(x.contiguous(), w, bias, activation, dtype, out_dtype, out)
-    if out is None:
-        out = allocate()
-    run(x.data_ptr(), w.data_ptr(), out.data_ptr(), None if bias is None else bias.data_ptr())
-    return out
+    return layer_call(x, w, bias, activation, dtype, out_dtype, out)(x, w, bias, out)
 
 
 def _multiply_on_gpu(a: Tensor, b: Tensor, dtype: torch.dtype | None, out_dtype: torch.dtype) -> Tensor:
@@ -259,9 +280,7 @@ def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 def check_unfused(activation: str | None) -> None:
     if activation is not None:
-        raise RuntimeError(
-            f"a fused {activation} has no gradient: call matloom.linear, which splits it off"
-        )
+        raise RuntimeError(f"a fused {activation} has no gradient: call matloom.linear, which splits it off")
 
 
 def _save_linear(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -289,7 +308,7 @@ MATMUL = Operator(
 LINEAR = Operator(
     "linear(Tensor x, Tensor w, Tensor? bias, str? activation, ScalarType? dtype, ScalarType out_dtype)"
     " -> Tensor",
-    apply_layer,
+    _apply_layer,
     _fake_linear,
     _save_linear,
     _linear_backward,
