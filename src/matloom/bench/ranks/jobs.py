@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import statistics
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -25,6 +25,7 @@ _ROUND_BYTES, _MOST_CALLS = 1 << 23, 50
 class Entry(NamedTuple):
     ranks: int
     accelerated: bool = True
+    apart: bool = False  # each rank trains on its share of the batch, and tells the others nothing
 
 
 class Measured(NamedTuple):
@@ -71,20 +72,41 @@ def _checked(own: Trainer | None, work: Workload) -> float:
     return error
 
 
-def _enter(entry: Entry, work: Workload, strategy: str) -> Trainer | None:
-    group = dist.new_group(list(range(entry.ranks)), TIMEOUT) if entry.ranks > 1 else None
-    if dist.get_rank() >= entry.ranks:
-        return None
-    mesh = None if group is None else DeviceMesh.from_group(group, work.device)
-    return trainer(work, strategy, mesh, accelerated=entry.accelerated)
-
-
 def _peak_bytes(own: Trainer | None) -> float:
     peak = 0
     if own:
         moments = [each for state in own.optimizer.state.values() for each in state.values()]
         peak = costs.peak_bytes(own.step, [*own.model.parameters(), *moments])
     return costs.combined([peak], dist.ReduceOp.MAX)[0]
+
+
+class _Ready(NamedTuple):
+    """An entry after its first steps. A rank that has no part in it has no trainer."""
+
+    own: Trainer | None
+    error: float = 0.0
+    peak_bytes: float = 0.0
+
+
+def _ready(entry: Entry, work: Workload, strategy: str = "") -> _Ready:
+    group = dist.new_group(list(range(entry.ranks)), TIMEOUT) if strategy else None
+    own = None
+    if dist.get_rank() < entry.ranks:
+        mesh = None if group is None else DeviceMesh.from_group(group, work.device)
+        share = dataclasses.replace(work, tokens=work.tokens // entry.ranks) if entry.apart else work
+        own = trainer(share, strategy, mesh, accelerated=entry.accelerated)
+    if entry.apart:
+        if own:
+            own.step()
+        return _Ready(own)
+    # The peak is that of the second step, in which DistributedDataParallel also rearranges its buckets.
+    return _Ready(own, _checked(own, work), _peak_bytes(own))
+
+
+@lru_cache(maxsize=1)
+def _without_strategy(entries: tuple[Entry, ...], work: Workload) -> dict[Entry, _Ready]:
+    """These are the same under every strategy."""
+    return {entry: _ready(entry, work) for entry in entries}
 
 
 def _turn(own: Trainer | None, entry: Entry, device: str) -> tuple[float, float]:
@@ -104,21 +126,19 @@ def train(
 ) -> dict[Entry, Measured]:
     """Check each entry, and time them in turns."""
     torch.set_num_threads(threads)
-    trainers = dict(zip(entries, map(partial(_enter, work=work, strategy=strategy), entries), strict=True))
-    errors = {entry: _checked(own, work) for entry, own in trainers.items()}
-    # This is also the second step, in which DistributedDataParallel rearranges its buckets.
-    peaks = {entry: _peak_bytes(own) for entry, own in trainers.items()}
+    shared = _without_strategy(tuple(entry for entry in entries if entry.apart or entry.ranks == 1), work)
+    ready = {entry: shared.get(entry) or _ready(entry, work, strategy) for entry in entries}
     turns: dict[Entry, list[tuple[float, float]]] = {entry: [] for entry in entries}
     for index in range(rounds):
         # Every other round runs backwards, so that a steady drift favours nobody.
         for entry in entries[:: -1 if index % 2 else 1]:
-            turns[entry].append(_turn(trainers[entry], entry, work.device))
+            turns[entry].append(_turn(ready[entry].own, entry, work.device))
     return {
         entry: Measured(
             [seconds for seconds, _ in own],
             statistics.median(share for _, share in own),
-            peaks[entry],
-            errors[entry],
+            ready[entry].peak_bytes,
+            ready[entry].error,
         )
         for entry, own in turns.items()
     }

@@ -20,12 +20,12 @@ if TYPE_CHECKING:
 
 STRATEGIES = ("data", "sharded", "tensor", "pipeline")
 
-_SHAPES = {"cpu": (1024, 384, 1536), "cuda": (16384, 2048, 8192)}  # tokens, width, hidden units
-_BLOCKS = 4
+_SHAPES = {"cpu": (2048, 384, 1536), "cuda": (16384, 2048, 8192)}  # tokens, width, hidden units
 _MESSAGES = (4, 1 << 10, 1 << 14, 1 << 18, 1 << 22, 1 << 25)
 _MOST_OWN_RANKS = 8
 _NOTE = (
     "speed-up: over one rank with as many threads, on the same batch. efficiency: speed-up over ranks.\n"
+    "apart: the speed-up of ranks that share the batch and never communicate, which the hardware limits.\n"
     "communicating: includes waiting for other ranks. memory: the peak of the fullest rank's tensors."
 )
 
@@ -94,7 +94,7 @@ class _Session:
                 raise ValueError(f"the scaling suite trains in float32 or bfloat16, not {dtype}")
             for tokens, width, hidden in options.shapes or (_SHAPES[options.device],):
                 tokens, hidden = tokens + -tokens % (unit * MICROBATCHES_PER_RANK), hidden + -hidden % unit
-                yield Workload(tokens, width, hidden, _BLOCKS + -_BLOCKS % self.ranks, dtype, options.device)
+                yield Workload(tokens, width, hidden, self.ranks, dtype, options.device)
 
     def row(self, group: str, label: str, times: list[float]) -> partial[Row]:
         seconds, spread = median_and_spread(times)
@@ -138,11 +138,14 @@ def _training(session: _Session, group: str, work: Workload, strategy: str) -> l
     counts = [1, *session.counts]
     # On most CPUs, plain PyTorch takes minutes over a step in bfloat16.
     has_peer = PYTORCH in session.options.libraries and (work.dtype == "float32" or work.device == "cuda")
-    entries = [*map(Entry, counts), *(Entry(ranks, False) for ranks in session.counts if has_peer)]
+    entries = [Entry(1)]
+    for ranks in session.counts:
+        entries += [Entry(ranks, apart=True), Entry(ranks), *[Entry(ranks, accelerated=False)] * has_peer]
     measured = session.team.run(partial(train, work, strategy, entries, session.threads, session.rounds))
     rows = []
     for ranks in counts:
-        own, plain = measured[Entry(ranks)], measured.get(Entry(ranks, False))
+        own, plain = measured[Entry(ranks)], measured.get(Entry(ranks, accelerated=False))
+        apart = measured.get(Entry(ranks, apart=True), own)
         speedup, peers = _ratio(measured[Entry(1)].seconds, own.seconds)[0], []
         if plain:
             (ratio, spread), seconds = _ratio(plain.seconds, own.seconds), median_and_spread(plain.seconds)[0]
@@ -152,6 +155,7 @@ def _training(session: _Session, group: str, work: Workload, strategy: str) -> l
             "ranks": ranks,
             "speedup": speedup,
             "efficiency": speedup / ranks,
+            "speedup_apart": _ratio(measured[Entry(1)].seconds, apart.seconds)[0],
             "communication_share": own.communication_share,
             "memory_bytes": own.peak_bytes,
         }
@@ -177,6 +181,7 @@ def tables(rows: list[Row]) -> Iterator[text.Table]:
     columns: list[text.Column] = [
         *(text.LABEL, text.TIME),
         ("speed-up", lambda row: text.times(row.number("speedup"))),
+        ("apart", lambda row: text.times(row.number("speedup_apart"))),
         ("efficiency", lambda row: f"{row.number('efficiency'):.0%}"),
         ("communicating", lambda row: f"{row.number('communication_share'):.0%}"),
         ("memory", lambda row: text.size(row.number("memory_bytes"))),
