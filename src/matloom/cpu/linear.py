@@ -26,6 +26,7 @@ from matloom.formats import GROUP_SIZE, PANEL_ROWS
 _CHUNK = 256
 _GROUP_CHUNK = 1024  # With rounded inputs each group is one addition.
 _SCALES = {"float8_e4m3fn": FLOAT8_FACTOR, "int8": 1.0, "int4": 1.0}
+_GROUPS = arithmetics.PLAIN[FLOAT32]._replace(name="int8 dot product in groups of 32")
 _COLUMN_BLOCK = 256
 _AHEAD = 1024  # Bytes along a panel that a lone strip prefetches.
 # Widening in registers is repeated for every strip. With more rows, a block is widened once into the cache.
@@ -82,7 +83,7 @@ def _rounded(target: Target, product: Product, format: str, reader: Groups) -> P
     shape = (6, 2) if target.registers == 32 else (4, 2)
     if product.rows == 1:
         shape = (1, max(2, PANEL_ROWS // target.lanes(FLOAT32.storage)))
-    tiling = GroupTiling(arithmetics.PLAIN[FLOAT32], reader, *shape, "panels", method)
+    tiling = GroupTiling(_GROUPS, reader, *shape, "panels", method)
     path = _streamed(target, product, format, tiling, _GROUP_CHUNK, 0.5)
     spec = (left.element, left.column == left.element.size, method)
     return path._replace(
