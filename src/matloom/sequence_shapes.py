@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from numbers import Real
+from typing import Any
 
 from matloom.shapes import Shape, broadcast
 
@@ -45,12 +46,12 @@ def attention_scale(scale: object, width: int) -> float:
         return 1 / math.sqrt(width or 1)
     if not isinstance(scale, Real):
         raise TypeError(f"attention: scale must be a number, not {type(scale).__name__}")
-    if not math.isfinite(scale):
+    if not abs(scale) < math.inf:  # torch.compile cannot follow `math.isfinite`.
         raise ValueError(f"attention: scale must be finite, not {scale}")
     return float(scale)
 
 
-def lstm_state(state: object) -> tuple:  # type: ignore[type-arg]
+def lstm_state(state: object) -> tuple[Any, ...]:
     """(h, c), which are both None for no state."""
     if state is None:
         return None, None

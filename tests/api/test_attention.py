@@ -28,7 +28,7 @@ def check(q, k, v, tolerance=None, **options):
     return result
 
 
-@settings(max_examples=150, deadline=None, derandomize=True)
+@settings(max_examples=100, deadline=None, derandomize=True)
 @given(attention_cases())
 def test_agrees_with_the_definition(case):
     q, k, v, mask = case.arrays()

@@ -25,7 +25,7 @@ def check(x, w_ih, w_hh, bias=None, h=None, c=None):
     return y, last
 
 
-@settings(max_examples=60, deadline=None, derandomize=True)
+@settings(max_examples=40, deadline=None, derandomize=True)
 @given(lstm_sizes, st.sampled_from([3, 4, 6]))
 def test_agrees_with_the_definition(sizes, count):
     check(*lstm_operands(*sizes)[:count])

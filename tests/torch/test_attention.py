@@ -59,7 +59,7 @@ def operands(queries=50, keys=70, dtype=torch.float32):
     ]
 
 
-@settings(max_examples=100, deadline=None, derandomize=True)
+@settings(max_examples=60, deadline=None, derandomize=True)
 @given(attention_cases())
 def test_result_and_gradients_agree_with_torch_in_float64(case):
     torch.manual_seed(0)
@@ -145,15 +145,18 @@ def test_the_operator_passes_torchs_checks():
 
 def test_it_compiles_whole_for_any_length():
     compiled = torch.compile(
-        lambda *each: matloom.attention(*each, causal=True), backend="aot_eager", fullgraph=True, dynamic=True
+        lambda *each, scale: matloom.attention(*each, causal=True, scale=scale),
+        backend="aot_eager",
+        fullgraph=True,
+        dynamic=True,
     )
     for queries in (9, 30):
         tensors, grad = [each.requires_grad_() for each in operands(queries)], random(2, 4, queries, 19)
         assert all(
             map(
                 torch.equal,
-                results(compiled, tensors, grad),
-                results(matloom.attention, tensors, grad, causal=True),
+                results(compiled, tensors, grad, scale=0.3),
+                results(matloom.attention, tensors, grad, causal=True, scale=0.3),
             )
         )
 

@@ -117,7 +117,8 @@ def test_an_accelerated_transformers_model_has_our_attention(padding):
 
     def logits(model):
         prefill = model(ids[:, :-1], attention_mask=mask[:, :-1])
-        step = model(ids[:, -1:], attention_mask=mask, past_key_values=prefill.past_key_values)
+        with torch.no_grad():
+            step = model(ids[:, -1:], attention_mask=mask, past_key_values=prefill.past_key_values)
         return torch.cat([prefill.logits, step.logits], 1)
 
     with expecting(4):

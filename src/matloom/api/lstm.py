@@ -16,10 +16,11 @@ _calls = memo()
 
 
 def lstm(x: Any, w_ih: Any, w_hh: Any, bias: Any = None, state: Any = None) -> tuple[Any, tuple[Any, Any]]:
-    """An LSTM layer on `x` of shape (tokens, batch, features). It returns every step's h, and the last (h, c).
+    """An LSTM layer on `x` of shape (tokens, batch, features): every step's h, and the last (h, c).
 
-    The weights are `torch.nn.LSTM`'s: (4 * hidden, features) and (4 * hidden, hidden), with the gates in the order
-    input, forget, candidate, output. `bias` is the sum of torch's two. `state` is (h, c), each (batch, hidden).
+    The weights are `torch.nn.LSTM`'s: (4 * hidden, features) and (4 * hidden, hidden), with the gates in
+    the order input, forget, candidate, output. `bias` is the sum of torch's two. `state` is (h, c), each of
+    shape (batch, hidden).
     """
     operands = (x, w_ih, w_hh, bias, *lstm_state(state))
     if isinstance(w_ih, Weights) or isinstance(w_hh, Weights):
@@ -39,7 +40,8 @@ def lstm(x: Any, w_ih: Any, w_hh: Any, bias: Any = None, state: Any = None) -> t
 
 
 def _prepare(arrays: list[Any]) -> tuple[tuple[int, ...], np.dtype, Forward | None]:
-    shape = lstm_shape(*(getattr(each, "shape", None) for each in arrays))
+    shapes: list[Any] = [each if each is None else each.shape for each in arrays]
+    shape = lstm_shape(*shapes)
     check_floats(
         "lstm",
         **{name: getattr(each, "dtype", None) for name, each in zip(Problem._fields, arrays, strict=False)},

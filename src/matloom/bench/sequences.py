@@ -146,7 +146,8 @@ def against_rows(expected: np.ndarray, rows: np.ndarray, tolerance: float) -> Ch
 
 def _attenders(layer: Attention, dtype: str, torch: Any) -> list[tuple[str, Callable[..., Any], str]]:
     """Each entrant's name, function of q, k and v, and dtype."""
-    libraries = [("matloom", functools.partial(matloom.attention, causal=layer.causal))]
+    ours: Callable[..., Any] = functools.partial(matloom.attention, causal=layer.causal)
+    libraries = [("matloom", ours)]
     if torch:
         sdpa, is_grouped = torch.nn.functional.scaled_dot_product_attention, layer.heads != layer.key_heads
 

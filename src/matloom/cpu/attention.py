@@ -37,7 +37,7 @@ _ENOUGH_TASKS = 64
 
 
 class Forward(Plan):
-    """`forward(tail, q, k, v, mask, out, statistics)`, on arrays or addresses, for a result that is not empty."""
+    """`forward(tail, q, k, v, mask, out, statistics)` on arrays or addresses. `out` is not empty."""
 
     def __init__(self, problem: Problem, workers: Workers, target: Target | None = None) -> None:
         super().__init__(problem, target or current())
@@ -58,7 +58,7 @@ class Forward(Plan):
         )
 
     def _job(self, keys: int) -> tuple[bytes, int]:
-        """For so many keys or up to twice as many: the job without its tail, and the bytes of its partial results."""
+        """For up to twice so many keys: the job without its tail, and the bytes of its partial results."""
         segments = 1
         if self.rows <= _SEGMENTED_ROWS:
             segments = max(1, min(keys // _SEGMENT_KEYS, _ENOUGH_TASKS // self.items))
@@ -105,7 +105,7 @@ class Forward(Plan):
             step,
         )
         if step == self.value_width * v.element.size:
-            # Between them the tiles ask for the next chunk from end to end, which memory serves twice as fast.
+            # Between them the tiles ask for the next chunk from end to end, which memory serves fastest.
             tile_bytes = shape[1] * target.lanes(self.plain.word) * v.element.size
             walk = walk._replace(pace=tile_bytes, sweep=(depth - 1) * v.element.size)
         return score, Kernel(emit_tiles, (Tiling(self.plain, reader, *shape, streams="rows"),), walk)
@@ -137,7 +137,7 @@ class Forward(Plan):
             pack_keys, pack_values = row_packer(k, arithmetic, is_right=True), self.depth_packer(v)
             score = self.tiles(arithmetic, queries, keys, scores.stride)
             mix = self.tiles(self.plain, scores, values, totals.stride)
-        placement = Placement(self.shared * totals.stride, *out.strides[-2:], 0, 0)
+        placement = Placement(self.shared * totals.stride, out.strides[-2], out.strides[-1], 0, 0)
         kernels = (
             row_packer(q, arithmetic),
             pack_keys,

@@ -22,7 +22,7 @@ _ENOUGH_TASKS = 32
 
 
 class Backward(Plan):
-    """`backward(tail, *operands)` for `kernels.attention_gradient.Operands`, and the problem's own number of keys.
+    """`backward(tail, *operands)` for the kernel's `Operands`, and the problem's own number of keys.
 
     q's gradient has the shape `(*item_shape, queries, shared, width)`, and k's `(*item_shape, keys, width)`.
     """

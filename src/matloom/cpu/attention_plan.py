@@ -1,7 +1,7 @@
 """What attention's two passes share in preparing a job.
 
-A plan holds for any number of keys, since a decoder's cache grows with every call. What changes with it is the
-`tail`: (keys, diagonal, *k's strides, *v's strides, *the mask's strides), which is appended to the job.
+A plan holds for any number of keys, since a decoder's cache grows with every call. What changes
+is the `tail`: (keys, diagonal, *k's strides, *v's strides, *the mask's strides), which is appended to the job.
 """
 
 import struct
@@ -75,7 +75,7 @@ class Plan:
         self.pack_tail = struct.Struct(f"{len(Tail._fields) - 1 + ranks}q").pack
 
     def _stride(self, name: str, axis: int, factor: int) -> tuple[int, int]:
-        """`factor` steps of an operand along an axis counted from the end: a number, times a word of the tail."""
+        """`factor` steps of an operand along an axis from the end: a number, times a word of the tail."""
         problem = self.problem
         layout: Layout | None = getattr(problem, name)
         if layout is None or len(layout.shape) < -axis or layout.shape[axis] == 1:
@@ -96,7 +96,7 @@ class Plan:
     def geometry(
         self, appendix: Appendix, scratch: Scratch, token_block: int, key_block: int, strip: int
     ) -> Geometry:
-        """It ends the appendix. Items are numbered in C order: leading axes, key heads, and sets of shared heads."""
+        """It ends the appendix. Items are in C order: leading axes, key heads, sets of shared heads."""
         reach = appendix.plug(
             self.strip_kernel(emit_reach, Rows(0, 0), Rows(0, 0)) if self.problem.mask else None
         )

@@ -84,7 +84,7 @@ class _Plan:
     def packed(
         self, weights: Matrix, columns_per_unit: int, strides: tuple[int, int], workers: Workers
     ) -> tuple[Kernel, Kernel]:
-        """The packer and the multiplier, for weights whose columns are the depth, and the strides of left and sums."""
+        """The packer and the multiplier. The weights' columns are the depth; `strides` are left's and sums'."""
         target, word, depth = self.target, self.arithmetic.word, GATES // columns_per_unit * self.hidden
         (height, vectors), lanes = paths.tile_shape(target, self.batch), target.lanes(word)
         while vectors > 1 and vectors * lanes > min(_WIDEST_SLAB, self.hidden):
@@ -158,7 +158,7 @@ class Forward(_Plan):
         kernels = [
             *(each and row_packer(each, self.arithmetic) for each in (h, c)),
             *(
-                Kernel(emit_epilogue, (epilogue,), Placement(each, *y.strides[1:], 0, 0))
+                Kernel(emit_epilogue, (epilogue,), Placement(each, y.strides[1], result.size, 0, 0))
                 for each in (row, self.cells.strides[1])
             ),
         ]

@@ -1,4 +1,4 @@
-"""The kernels, settings and scratch memory of tasks that call other kernels by address: attention's and the LSTM's."""
+"""The plugs, settings and scratch memory of attention's and the LSTM's tasks, which call other kernels."""
 
 from typing import Any
 
@@ -46,7 +46,7 @@ class Appendix:
 
 
 class Scratch:
-    """Hands out parts of a thread's scratch memory, for numbers of `size` bytes, with room for packers' overrun."""
+    """Hands out a thread's scratch memory, for numbers of `size` bytes, with room for packers' overrun."""
 
     def __init__(self, size: int) -> None:
         self._size, self.bytes = size, 0

@@ -219,8 +219,8 @@ ATTENTION = Operator(
     on_gpu=_attend_on_gpu,
 )
 GRADIENTS = Operator(
-    "attention_gradients(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor out, Tensor grad, Tensor statistics,"
-    " int causal, float? scale) -> (Tensor, Tensor, Tensor)",
+    "attention_gradients(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor out, Tensor grad,"
+    " Tensor statistics, int causal, float? scale) -> (Tensor, Tensor, Tensor)",
     _gradients,
     _fake_gradients,
 )

@@ -9,7 +9,7 @@ from torch import Tensor
 def gradients_by_formula(
     formula: Callable[..., Sequence[Tensor]], operands: Sequence[Tensor | None], grads: Sequence[Tensor]
 ) -> list[Tensor | None]:
-    """In a backward pass: the operands' gradients through `formula(*operands)`, given those of its results."""
+    """In a backward pass: the operands' gradients through `formula(*operands)`, given its results'."""
     wanted = [index for index, each in enumerate(operands) if each is not None and each.requires_grad]
 
     def of_wanted(*tensors: Tensor) -> tuple[Tensor, ...]:

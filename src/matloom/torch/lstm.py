@@ -22,7 +22,8 @@ _backwards = memo()
 
 
 def _shape(operands: Any) -> tuple[int, ...]:
-    return lstm_shape(*[None if each is None else each.shape for each in operands])
+    shapes: list[Any] = [None if each is None else each.shape for each in operands]
+    return lstm_shape(*shapes)
 
 
 def _results(operands: Any, keeps: bool) -> list[tuple[tuple[int, ...], torch.dtype]]:
@@ -90,7 +91,7 @@ def _fake_backward(
 
 
 def by_formula(
-    x: Tensor, w_ih: Tensor, w_hh: Tensor, bias: Any, h: Any, c: Any, reverse: bool
+    x: Tensor, w_ih: Tensor, w_hh: Tensor, bias: Any, h: Any, c: Any, *, reverse: bool
 ) -> tuple[Tensor, ...]:
     """Step by step, in operators that have every kind of derivative."""
     shape, wide = _shape((x, w_ih, w_hh, bias, h, c)), sum_dtype(x)
@@ -120,7 +121,7 @@ def _backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
     call = RECURRENCE_GRADIENTS.entry(w_hh, *grads)
     if call is None or not ctx.keeps or torch.is_grad_enabled():
         return (
-            *gradients_by_formula(lambda *each: by_formula(*each, ctx.reverse), operands, grads),
+            *gradients_by_formula(lambda *each: by_formula(*each, reverse=ctx.reverse), operands, grads),
             None,
             None,
         )
@@ -152,8 +153,8 @@ LSTM_LAYER = Operator(
     _backward,
 )
 RECURRENCE_GRADIENTS = Operator(
-    "lstm_gradients(Tensor w_hh, Tensor gates, Tensor cells, Tensor to_y, Tensor to_h, Tensor to_c, bool reverse)"
-    " -> (Tensor, Tensor, Tensor)",
+    "lstm_gradients(Tensor w_hh, Tensor gates, Tensor cells, Tensor to_y, Tensor to_h, Tensor to_c,"
+    " bool reverse) -> (Tensor, Tensor, Tensor)",
     _run_backward,
     _fake_backward,
 )
@@ -166,10 +167,10 @@ def _layer(
     operands: Any = x, w_ih, w_hh, *rest
     call = LSTM_LAYER.entry(*operands)
     return (
-        by_formula(*operands, reverse)
+        by_formula(*operands, reverse=reverse)
         if call is None
         else call(*operands, reverse, needs_grad(*operands))[:3]
-    )  # type: ignore[call-arg]
+    )
 
 
 def _autocast(tensor: Tensor) -> Tensor:
@@ -180,7 +181,7 @@ def _autocast(tensor: Tensor) -> Tensor:
 def _by_torch(x: Tensor, w_ih: Tensor, w_hh: Tensor, bias: Any, h: Any, c: Any) -> tuple[Tensor, ...]:
     shape = _shape((x, w_ih, w_hh, bias, h, c))
     if 0 in shape or 0 in x.shape:
-        return by_formula(x, w_ih, w_hh, bias, h, c, False)
+        return by_formula(x, w_ih, w_hh, bias, h, c, reverse=False)
     state = [
         x.new_zeros(1, *shape[1:]) if each is None else each.to(x.dtype)[None].contiguous() for each in (h, c)
     ]

@@ -20,7 +20,7 @@ _LEAST_TRAINING_WORK = 1 << 21
 
 
 def _is_faster(q: Tensor, k: Tensor, trains: bool) -> bool:
-    """The fixed rule. Without gradients size plays no part: handing a call back costs as much as serving it."""
+    """The fixed rule. Without gradients, handing a small call back would cost as much as serving it."""
     if q.dtype not in LAYER_DTYPES:
         return False
     if not trains or q.dtype.itemsize == 2 or torch.compiler.is_compiling():

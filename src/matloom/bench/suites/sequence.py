@@ -172,5 +172,5 @@ def tables(rows: list[Row]) -> Iterator[text.Table]:
         ("serial steps", lambda row: f"{row.number('serial_steps'):,.0f}"),
         *text.peer_columns(rows),
     ]
-    note = f"One sequence of width {_WIDTH}, and {_WEIGHTS:,} weights in either layer. Gain is over the fewest threads."
+    note = f"One sequence of width {_WIDTH}; {_WEIGHTS:,} weights a layer. Gain is over the fewest threads."
     yield text.tabulate(rows, columns, note=note)

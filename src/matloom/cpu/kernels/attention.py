@@ -57,7 +57,7 @@ class Tail(NamedTuple):
 
 
 class Geometry(NamedTuple):
-    """An axis is its size and, for each of `Strided`, a factor and the word of the tail that it multiplies."""
+    """An axis is its size and, for each of `Strided`, a factor and the tail's word that it multiplies."""
 
     axes: Any  # Where they are in the settings: the tokens, the shared heads, and those of the items.
     item_axes: Any
@@ -154,7 +154,7 @@ class AttentionTask(Task):
         )
 
     def strips(self, start: Value, count: Value) -> Iterator[tuple[tuple[Value, ...], Value]]:
-        """Loop over the strips that see any of these keys: (row, height, start, keys), and whether it is the first."""
+        """Loop over the strips that see any of these keys: (row, height, start, keys), and whether first."""
         code, geometry = self.code, self.geometry
         seen = code.variable(I64, 0)
         with code.loop(0, self.rows, geometry.strip) as row:

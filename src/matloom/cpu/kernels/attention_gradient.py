@@ -1,7 +1,8 @@
 """Attention's backward pass, which computes the probabilities again from each row's peak and mass.
 
-An item's blocks of rows, and its blocks of keys, are each dealt out in turn to `parts`. At step s a task takes
-part p of the rows and part p + s of the keys, so no two tasks add to one gradient at once, and the order is fixed.
+An item's blocks of rows, and its blocks of keys, are each dealt out in turn to `parts`. At step s a task
+takes part p of the rows and part p + s of the keys. So no two tasks add to one gradient at once, and the
+order of additions is fixed.
 """
 
 from typing import Any, NamedTuple

@@ -21,7 +21,7 @@ GATES = 4  # Input, forget, candidate and output.
 
 
 class Steps(NamedTuple):
-    """Where a sequence of matrices has its first step, and the bytes from step to step and from row to row."""
+    """Where a sequence of matrices has its first step, and the bytes between steps and between rows."""
 
     first: Any
     step: Any
@@ -35,8 +35,8 @@ class Recurrence(NamedTuple):
     slab: Any
     row_block: Any
     tasks: Any
-    # If set, the tasks are dealt to so many threads, and each goes back and forth through its share. The weights
-    # that it needs first are then those that it has just used, which are still in cache.
+    # If set, the tasks are dealt to so many threads, and each goes back and forth through its share.
+    # The weights that it needs first are then those that it has just used, which are still in cache.
     shuttles: Any
     pack_weights: Plug  # Without one, the weights are read where they lie.
     panel_stride: Any
@@ -76,7 +76,7 @@ class BackwardSettings(NamedTuple):
 
 
 class BackwardOperands(NamedTuple):
-    """All but the weights are in the type of the sums. The last two go from the final state's to the initial one's."""
+    """All but the weights have the sums' type. The last two turn from the final state's to the first's."""
 
     weights: Any
     panels: Any
@@ -193,12 +193,12 @@ class _Forward(_Step):
                 1,
             )
 
-        # Three short loops keep more of these long chains in flight than one would.
+        # Two short loops keep more of these long chains in flight than one would.
         for row, unit in self.vectors():
             at = gates.offset(row * shape.gates.row) + unit
             sums = [self.read(at + gate * shape.hidden) for gate in range(GATES)]
-            for gate, function in enumerate((sigmoid, sigmoid, tanh, sigmoid)):
-                self.write(at + gate * shape.hidden, function(code, sums[gate]))
+            for index, function in enumerate((sigmoid, sigmoid, tanh, sigmoid)):
+                self.write(at + index * shape.hidden, function(code, sums[index]))
         for row, unit in self.vectors():
             at = gates.offset(row * shape.gates.row) + unit
             admit, keep, candidate, emit = (self.read(at + gate * shape.hidden) for gate in range(GATES))

@@ -127,7 +127,7 @@ class _Strip:
 
 
 def emit_reach(code: Builder, target: Target, spec: Softmax) -> None:
-    """Returns how many of the keys are left, give or take a vector, without those at the end that are masked."""
+    """Returns about how many keys are left without those at the end that all of the rows have masked."""
     with code.function(ENTRY, STRIP_KERNEL, returns=I64) as arguments:
         strip, reach = _Strip(code, target, spec, arguments), code.variable(I64, 0)
         lanes = 16
@@ -161,8 +161,8 @@ def emit_softmax(code: Builder, target: Target, spec: Softmax) -> None:
             peaks = [code.variable(number.vector(lanes), state.peak[0]) for _ in range(_WAYS)]
             for key, width, count in strip.runs(strip.visible, _WAYS):
                 row[key] = scores = strip.scores(row, key, width, count)
-                for peak, part in zip(peaks, vectors.split(scores, lanes), strict=False):
-                    peak.value = code.maximum(part, peak.value)
+                for largest, part in zip(peaks, vectors.split(scores, lanes), strict=False):
+                    largest.value = code.maximum(part, largest.value)
             state.shift[0] = vectors.fold(vectors.join([peak.value for peak in peaks]), code.maximum)
 
         for state, row, totals in strip.each_row():
@@ -181,7 +181,7 @@ def emit_softmax(code: Builder, target: Target, spec: Softmax) -> None:
 
 
 def emit_softmax_gradient(code: Builder, target: Target, spec: Softmax) -> None:
-    """`first` turns from products to probabilities, and `second` from their gradient to that of the products."""
+    """`first` turns from products to probabilities, and `second` from their gradient to the products'."""
     with code.function(ENTRY, STRIP_KERNEL) as arguments:
         strip = _Strip(code, target, spec, arguments)
         for state, row, gradients in strip.each_row():
