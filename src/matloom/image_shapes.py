@@ -29,7 +29,7 @@ def _whole(what: str, given: Any) -> int:
 
 def _pair(what: str, given: Any, least: int) -> Pair:
     """A whole number for both directions, or one for each."""
-    parts = given if isinstance(given, tuple | list) or getattr(given, "ndim", 0) else (given,)
+    parts = given if isinstance(given, tuple | list) or getattr(given, "ndim", 0) > 0 else (given,)
     if len(parts) in (1, 2):
         rows, columns = _whole(what, parts[0]), _whole(what, parts[-1])
         if least <= rows <= MOST_SIDE and least <= columns <= MOST_SIDE:

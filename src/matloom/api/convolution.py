@@ -1,7 +1,6 @@
 """`conv2d`, `max_pool2d` and `avg_pool2d`."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -103,9 +102,8 @@ def _allocator(x: ndarray, shape: tuple[int, ...]) -> Callable[[], ndarray]:
     """Kernels do not round to float8, so such results are made in float32."""
     dtype = x.dtype.newbyteorder("=") if x.itemsize > 1 else np.dtype(np.float32)
     steps = image_shapes.dense_strides(shape, image_shapes.is_channels_last(x.shape, x.strides))
-    return partial(
-        ndarray, shape, dtype, strides=[step * dtype.itemsize for step in steps] if all(shape) else None
-    )
+    strides = [step * dtype.itemsize for step in steps] if all(shape) else None
+    return lambda: ndarray(shape, dtype, strides=strides)
 
 
 def _in_dtype_of(x: ndarray, out: ndarray) -> ndarray:

@@ -125,8 +125,8 @@ def cases(options: Options) -> Iterator[Case]:
         label = f"conv2d backward {layer.name} {dtype}"
         yield Case(group="Convolution, backward", label=label, threads=threads, prepare=prepare, dtype=dtype)
     for name in ("max_pool2d", "avg_pool2d"):
-        prepare = functools.partial(_pooling, name, options)
-        yield Case(group="Pooling", label=f"{name} {_POOLED.name}", threads=threads, prepare=prepare)
+        pool = functools.partial(_pooling, name, options)
+        yield Case(group="Pooling", label=f"{name} {_POOLED.name}", threads=threads, prepare=pool)
     for batch, dtype in itertools.product((1, 16), ("float32", "bfloat16")):
         prepare = functools.partial(_network, batch, dtype, options)
         label = f"ResNet-50 network batch={batch} {dtype}"

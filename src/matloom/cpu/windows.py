@@ -53,7 +53,7 @@ def _sides(convolution: Convolution, room: int) -> tuple[Side, Side]:
     # The pixels that bands share are staged twice, so bands are a few windows high and wide.
     rows = min(down.padded, 4 * down.span - 3)
     across = within(across, max(4 * room // rows, 4 * across.span))
-    return within(down, max(room // ((across.band - 1) * across.stride + across.span), rows)), across
+    return within(down, max(room // across.reach(across.band), rows)), across
 
 
 def stage(
@@ -73,8 +73,7 @@ def stage(
     # A gradient is summed by one task, and so in one order.
     shares = 1 if reduction == "correlate" or threads == 1 else ceil_divide(8 * threads, blocks)
     band_share = even_share(bands, shares, 1)
-    height, width = ((side.band - 1) * side.stride + side.span for side in (down, across))
-    results = (height * width + OVERRUN) * pixel
+    results = (down.reach(down.band) * across.reach(across.band) + OVERRUN) * pixel
     taps = results + (down.band * across.band + OVERRUN) * pixel
     settings = Settings(channels, block, bands, band_share, results, taps)
 

@@ -107,9 +107,8 @@ class Winograd:
 
         filters, tap_step, channel_step = self._filters()
         x, out = convolution.x, convolution.out
-        image = convolution.padded_image(
-            *(TILE * count + SPAN - TILE for count in (self.down, self.across)), [x.channels]
-        )
+        height, width = (TILE * count + SPAN - TILE for count in (self.down, self.across))
+        image = convolution.padded_image(height, width, [x.channels])
         walk = Walk(4 * chunk, 4 * filter_block, chunk * LINE, LINE, 0, span=1 << 40, chunk=chunk)
         tiling = Tiling(arithmetics.PLAIN[FLOAT32], Words(FLOAT32.storage), rows, vectors)
         kernels = [

@@ -40,6 +40,10 @@ class Side(NamedTuple):
     dilation: Any
     span: Any
 
+    def reach(self, results: Any) -> Any:
+        """The pixels under so many windows."""
+        return (results - 1) * self.stride + self.span
+
 
 class Settings(NamedTuple):
     """Followed by the plugs (gatherers of `x` and `second`, and a scatterer), and preceded by two `Side`s."""
@@ -77,7 +81,7 @@ class _Task:
         self.first_band, self.channel = task // blocks * s.band_share, task % blocks * s.channel_block
         self.channels = code.minimum(s.channel_block, s.channels - self.channel)
         self.tap_count = self.down.taps * self.across.taps
-        self.staged_width = (self.across.band - 1) * self.across.stride + self.across.span
+        self.staged_width = self.across.reach(self.across.band)
 
     @contextmanager
     def rectangle(
@@ -109,10 +113,12 @@ class _Task:
             )
             band = _Band(number // wide // high, top, left, rows, columns)
             first = (band.image * down.padded + top * down.stride) * across.padded + left * across.stride
-            sizes = (
-                (count - 1) * side.stride + side.span for count, side in ((rows, down), (columns, across))
-            )
-            with self.rectangle(first, *sizes, across.padded, self.staged_width) as (start, count, offset):
+            height, width = down.reach(rows), across.reach(columns)
+            with self.rectangle(first, height, width, across.padded, self.staged_width) as (
+                start,
+                count,
+                offset,
+            ):
                 into = self.staged.offset(offset)
                 self.gather(
                     self.addresses,

@@ -108,7 +108,7 @@ class _Segment(NamedTuple):
     """Tiles side by side: how many of their block come before them, their count, and where the first is."""
 
     before: Value
-    count: Value
+    tiles: Value
     row: Value  # Of tiles, counted through all images.
     column: Value
 
@@ -157,7 +157,7 @@ class _Task:
             row, column = (first + done.value) // across, (first + done.value) % across
             segment = _Segment(done.value, code.minimum(across - column, count - done.value), row, column)
             yield segment
-            done.value += segment.count
+            done.value += segment.tiles
 
     def inputs(self, planes: Pointer, first: Value, count: Value, channel: Value) -> None:
         """Transform one chunk of some tiles. A plane has a row for each tile."""
@@ -167,10 +167,10 @@ class _Task:
             top = TILE * segment.row + (SPAN - TILE) * (segment.row // s.tiles_down)
             with code.loop(SPAN) as i:
                 start = (top + i) * (TILE * s.tiles_across + SPAN - TILE) + TILE * segment.column
-                pixels, row = TILE * segment.count + SPAN - TILE, self.staged.offset(i * s.staged_row)
+                pixels, row = TILE * segment.tiles + SPAN - TILE, self.staged.offset(i * s.staged_row)
                 self.gather_image(self.addresses, self.operands.x, start, pixels, channel, depth, row, pixel)
             rows = SPAN * s.input_plane
-            with code.loop(segment.count) as tile:
+            with code.loop(segment.tiles) as tile:
                 source = self.staged.offset(TILE * tile * pixel)
                 destination = planes.pointer(F32).offset((segment.before + tile) * pixel)
                 with code.loop(0, depth, self.lanes) as c:
@@ -222,7 +222,7 @@ class _Task:
         spoiled = code.variable(I32.vector(lanes), 0)
         with self.segments(first, count) as segment:
             rows = SPAN * s.sums_plane
-            with code.loop(segment.count) as tile:
+            with code.loop(segment.tiles) as tile:
                 source = self.scratch.pointer(F32).offset(s.sums + (segment.before + tile) * pixel)
                 destination = self.staged.offset(TILE * tile * pixel)
                 with code.loop(0, columns, lanes) as k:
@@ -232,7 +232,7 @@ class _Task:
                     exists = code.constant(I32, range(lanes)) < (columns - k).to(I32)
                     spoiled.value |= ((total - total != 0) & exists).to(I32)
             image, top = segment.row // s.tiles_down, segment.row % s.tiles_down * TILE
-            pixels = code.minimum(TILE * segment.count, s.width - TILE * segment.column)
+            pixels = code.minimum(TILE * segment.tiles, s.width - TILE * segment.column)
             with code.loop(code.minimum(TILE, s.height - top)) as i:
                 start = (image * s.height + top + i) * s.width + TILE * segment.column
                 row, (_, _, out, bias, _) = self.staged.offset(i * s.staged_row), self.operands
