@@ -61,6 +61,16 @@ def test_the_same_bits_at_any_thread_count(shapes, dtype):
     assert len(results) == 1
 
 
+@pytest.mark.parametrize("rows", [7, 13, 49])
+def test_a_row_left_over_by_the_threads_keeps_its_bits(rows):
+    rng, results = np.random.default_rng(3), set()
+    a, b = (random_matrix(rng, (count, 5000), np.float32) for count in (rows, 13))
+    for count in (1, 2, 3, 8, 64):
+        with using_threads(count):
+            results.add(matloom.matmul(a, b.T).tobytes())
+    assert len(results) == 1
+
+
 def test_work_is_laid_out_for_many_cores_and_small_work_is_not():
     def used(*shapes):
         return matloom.explain(*(np.empty(shape, np.float32) for shape in shapes)).threads

@@ -95,7 +95,9 @@ def dots_in_order(
     """Multiplies a few rows by those of `right`, which are short, and come straight from memory."""
     size, stride = right.element.size, right.strides[-2]
     height, columns = min(6, target.registers // 5), min(4, target.lanes(arithmetic.word))
-    if height < min(rows, 4):
+    if rows == 1:
+        height = 1
+    elif height < min(rows, 4):
         height, columns = 4, 2  # Each strip of rows loads and widens the right operand anew.
     pace = ceil_divide(LINE * size, ceil_divide(rows, height))
     walk = Walk(left_stride, sums_stride, stride, 0, 0, 0, _DOT_CHUNK, _DOT_CHUNK * size, pace=pace)

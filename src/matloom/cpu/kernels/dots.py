@@ -39,7 +39,8 @@ def _tile(
     lanes = target.lanes(arithmetic.word)
     run = lanes * arithmetic.run
     # A lone row takes two vectors of depth at a time, in sums of their own, to keep enough in flight.
-    ways = 2 if len(left) == 1 and len(right) <= 4 else 1
+    # That changes the order of additions, so it is not for a row that the cut into tasks leaves over.
+    ways = 2 if spec.rows == 1 and spec.columns <= 4 else 1
     sums = [
         [[code.variable(arithmetic.total.storage.vector(lanes), 0) for _ in right] for _ in left]
         for _ in range(ways)
