@@ -14,7 +14,7 @@ from matloom.cpu.kernels.packing import panel_address
 from matloom.cpu.kernels.readers import Cursor, Words
 from matloom.cpu.kernels.tiles import MULTIPLIER, Multiplier, Tiling
 from matloom.cpu.targets import Target
-from matloom.jit import I16, I32, I64, Builder, Operand, Pointer, Value, Variable, vectors
+from matloom.jit import F32, I16, I32, I64, Builder, Operand, Pointer, Value, Variable, vectors
 
 MOST_COLUMNS = 512  # In a block: their terms are on the stack.
 
@@ -48,7 +48,8 @@ class CrossedTiling(Tiling):
             )
         ]
         for row, pointer in zip(sums, left, strict=True):
-            a = [target.broadcast(code, pointer.pointer(I32)[word], lanes).view(I16) for word in range(2)]
+            # As floats, whose broadcast is a pure load and leaves the adders free.
+            a = [target.opaque(code, pointer.pointer(F32)[word].splat(lanes)).view(I16) for word in range(2)]
             for total, b in zip(row, columns, strict=True):
                 factors = (a[0] + b[1].view(I16)).view(I32), (a[1] + b[0].view(I16)).view(I32)
                 total.value = target.pair_dot(code, total.value, *factors)

@@ -34,9 +34,22 @@ class Target:
 
     def settle(self, code: Builder, *vectors: Value) -> None:
         """Have these vectors computed before any later load. LLVM would load far ahead, and run out of registers."""
-        register = _VECTOR_REGISTERS.get(self.machine.triple.split("-")[0])
-        if register and not self.emulated:
-            code.inline_assembly("", ",".join([register] * len(vectors) + ["~{memory}"]), None, *vectors)
+        if self._register:
+            code.inline_assembly(
+                "", ",".join([self._register] * len(vectors) + ["~{memory}"]), None, *vectors
+            )
+
+    def opaque(self, code: Builder, vector: Value) -> Value:
+        """The same vector, made by the instruction that its type asks for, whatever is done with it next."""
+        return (
+            code.inline_assembly("", f"={self._register},0", vector.type, vector)
+            if self._register
+            else vector
+        )
+
+    @property
+    def _register(self) -> str | None:
+        return None if self.emulated else _VECTOR_REGISTERS.get(self.machine.triple.split("-")[0])
 
     def __getattr__(self, primitive: str) -> Callable[..., Any]:
         """`target.pair_dot(code, ...)`, and likewise for every function of `twins`."""
