@@ -6,7 +6,6 @@ tokens at once: it does more arithmetic, but any number of threads can share it.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator
@@ -20,7 +19,7 @@ from matloom.bench import tables as text
 from matloom.bench.cases import PYTORCH, Case, Contest, Options
 from matloom.bench.checks import Check, against, tolerance_for
 from matloom.bench.results import Row
-from matloom.bench.timing import Entrant, wall_clock
+from matloom.bench.timing import Entrant
 
 _WIDTH, _HEADS, _HEAD_WIDTH = 256, 8, 64
 _WEIGHTS = 8 * _WIDTH**2  # In either layer.
@@ -87,13 +86,12 @@ _LAYERS = {
 
 
 def cases(options: Options) -> Iterator[Case]:
-    counts, check = options.threads if options.device == "cpu" else (1,), functools.lru_cache(1)(_check)
-    for task, name, tokens, threads in itertools.product(_TASKS, _LAYERS, _TOKENS, counts):
+    check = functools.lru_cache(1)(_check)
+    for task, name, tokens, threads in itertools.product(_TASKS, _LAYERS, _TOKENS, options.threads):
         yield Case(
             group=_TASKS[task],
             label=f"{name} {task} tokens={tokens}",
             threads=threads,
-            device=options.device,
             headline=tokens == _TOKENS[1],
             prepare=functools.partial(_contest, name, task, tokens, check, options),
         )
@@ -121,33 +119,23 @@ def _contest(
     name: str, task: str, tokens: int, check: Callable[..., Check], options: Options
 ) -> Contest | list[Row]:
     torch, layer, arrays = peers.invited_torch(options), _LAYERS[name], _arrays(name, tokens)
-    if not torch and (task == "training" or options.device != "cpu"):
+    if not torch and task == "training":
         return []
-    stopwatch, setting, place = wall_clock, contextlib.nullcontext, "cpu"
-    if options.device != "cpu":
-        from matloom.gpu import devices, trials
-
-        stopwatch, place = trials.seconds_on_stream, devices.current_device().place
-        setting = functools.partial(torch.backends.cudnn.flags, enabled=True, allow_tf32=False)  # type: ignore[assignment]
-    placed = [peers.as_tensor(each).to(place, copy=True) for each in arrays] if torch else arrays
+    placed = [peers.as_tensor(each).clone() for each in arrays] if torch else arrays
     functions = {"matloom": layer.ours} | ({PYTORCH: layer.theirs} if torch else {})
     if task == "training":
         functions = {library: functools.partial(_training_step, each) for library, each in functions.items()}
-    flops = 2.0 * tokens * _WEIGHTS + 2.0 * tokens * (tokens + 1) * _HEADS * _HEAD_WIDTH * (
-        name == "attention"
-    )
+    flops = 2.0 * tokens * _WEIGHTS
+    if name == "attention":
+        flops += 2.0 * tokens * (tokens + 1) * _HEADS * _HEAD_WIDTH
     if task == "training":
         # Each product has two gradients, but x needs none.
         flops = 3 * flops - 2.0 * tokens * arrays[1].size
     return Contest(
-        entrants=[
-            Entrant(library, functools.partial(each, *placed), setting=setting)
-            for library, each in functions.items()
-        ],
+        entrants=[Entrant(library, functools.partial(each, *placed)) for library, each in functions.items()],
         check=check(name, task, tokens),
         flops=flops,
         bytes=arrays[0].nbytes + sum(each.nbytes for each in arrays),
-        stopwatch=stopwatch,
         details={
             "layer": name,
             "task": task,
@@ -165,7 +153,7 @@ def tables(rows: list[Row]) -> Iterator[text.Table]:
 
     columns: list[text.Column] = [
         text.LABEL,
-        ("threads", lambda row: str(row.threads) if row.device == "cpu" else "GPU"),
+        text.THREADS,
         ("tokens/s", lambda row: text.figure(row.number("tokens_per_s"))),
         ("gain", gain),
         text.SHARE,
