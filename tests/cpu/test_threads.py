@@ -92,6 +92,23 @@ def test_scratch_memory_stays_under_64_megabytes():
         assert schedule.stage(targets.current()).scratch_bytes * count <= 56 << 20
 
 
+@pytest.mark.parametrize("l2", [256 << 10, 2 << 20, 16 << 20])
+@pytest.mark.parametrize("sizes", [(1, 300_000, 2048), (2, 140_000, 49), (7, 14336, 8192)])
+def test_few_long_rows_get_little_scratch_memory_on_any_machine(monkeypatch, l2, sizes):
+    from matloom.cpu.kernels.convert import FLOAT16
+    from matloom.cpu.matmul import schedules
+    from matloom.cpu.product import Layout, product_of
+
+    monkeypatch.setattr(host, "caches", lambda: host.Caches(32 << 10, l2, 32 << 20))
+    rows, depth, columns = sizes
+    w, out = Layout((depth, columns), (2, 2 * depth), FLOAT16), Layout.dense((rows, columns), FLOAT16)
+    for strides in ((2 * depth, 2), (2, 2 * rows)):
+        product = product_of(Layout((rows, depth), strides, FLOAT16), w, out, FLOAT16)
+        for count in (8, 64, 192, 1024):
+            schedule = schedules(targets.named("avx512"), product, count)[0]
+            assert schedule._buffers()[3] * schedule.threads <= max(count, 64) * 900_000
+
+
 def test_callers_do_not_share_a_buffer():
     program = """
         barrier, wrong = threading.Barrier(8), []

@@ -87,8 +87,12 @@ def with_left(path: Path, target: Target, product: Product) -> Path:
     operand = (left, product.rows, product.depth, product.loop, arithmetic)
     kernel, cycles = packer(target, *operand, is_right=False, padding=padding, is_loose=True)
     words = round_up(ceil_divide(path.block[1], arithmetic.run), max(OVERRUN, padding))
-    row_bytes = odd_lines(words * arithmetic.word.size)
-    return path._replace(pack_left=kernel, left_row_bytes=row_bytes, cycles=path.cycles._replace(left=cycles))
+    return path._replace(
+        pack_left=kernel,
+        left_row_bytes=odd_lines(words * arithmetic.word.size),
+        left_overrun=0 if kernel.spec[0].along_depth else OVERRUN,  # type: ignore[attr-defined]
+        cycles=path.cycles._replace(left=cycles),
+    )
 
 
 def packed_path(

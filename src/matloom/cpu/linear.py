@@ -89,6 +89,7 @@ def _rounded(target: Target, product: Product, format: str, reader: Groups) -> P
     return path._replace(
         pack_left=Kernel(emit_rounder, spec, Strides(left.row, left.column)),
         left_row_bytes=odd_lines(path.block[1] // GROUP_SIZE * tiling.left_step_bytes),
+        left_overrun=0,
         cycles=path.cycles._replace(left=product.rows * product.depth * 1.0),
     )
 

@@ -18,7 +18,7 @@ OVERRUN = 16  # Packers write up to a multiple of this many rows, columns and wo
 
 _CYCLES_PER_THREAD = 10_000  # Less work than this does not repay waking a thread.
 _CYCLES_PER_TASK = 600
-_SCRATCH_BYTES, _SCRATCH_BYTES_PER_THREAD = 40 << 20, 6 << 20
+_SCRATCH_BYTES, _SCRATCH_BYTES_PER_THREAD = 32 << 20, 6 << 20
 _SETTINGS_WORDS = sum(1 if kind is Any else len(kind._fields) for kind in Settings.__annotations__.values())
 
 
@@ -49,6 +49,7 @@ class Path(NamedTuple):
     cycles: Cycles
     pack_left: Kernel | None = None
     left_row_bytes: int = 0  # Of one packed row of a block.
+    left_overrun: int = OVERRUN  # Rows that `pack_left` may write beyond those that it is given.
     pack_right: Kernel | None = None
     most_rows: int | None = None  # In a task.
     scale: float | None = None  # See `Epilogue`.
@@ -141,7 +142,7 @@ class Schedule:
         columns = even_share(product.columns, column_cuts, max(path.tile[1], OVERRUN))
         most_rows, most_columns = min(rows, path.most_rows or rows), columns
         if path.pack_left and columns > path.block[2]:
-            most_rows = min(most_rows, budget // 3 // path.left_row_bytes)
+            most_rows = min(most_rows, max(budget // 3 // path.left_row_bytes, path.tile[0]))
         if self.keeps_sums:
             room = budget * 2 // 3 // path.arithmetic.total.size
             most_rows = min(most_rows, max(isqrt(room) + path.tile[0], room // columns))
@@ -197,7 +198,9 @@ class Schedule:
             size += round_up(columns, OVERRUN) * path.arithmetic.word.size // LINE * right.stride
         if path.pack_left:
             left = Buffer(size, path.left_row_bytes, int(self.column_share > columns))
-            size += round_up(((self.row_share if left.keeps else rows) + OVERRUN) * left.stride, LINE)
+            size += round_up(
+                ((self.row_share if left.keeps else rows) + path.left_overrun) * left.stride, LINE
+            )
         if not self.in_out:
             height, width = (self.row_share, self.column_share) if self.keeps_sums else (rows, columns)
             sums = Buffer(size, odd_lines(width * path.arithmetic.total.size), int(self.keeps_sums))

@@ -10,12 +10,13 @@ from matloom.cpu.kernels.outer import emit_outer
 from matloom.cpu.kernels.readers import Words, in_place, is_ready
 from matloom.cpu.kernels.tiles import Tiling, Walk, emit_tiles
 from matloom.cpu.product import Product
-from matloom.cpu.schedule import Cycles, Kernel, Path, ceil_divide, even_block
+from matloom.cpu.schedule import OVERRUN, Cycles, Kernel, Path, ceil_divide, even_block
 from matloom.cpu.targets import Target
 
 FEW_ROWS = 32
 
 _SHORT_ROW_BYTES = 2048
+_LONGEST_ROW_BYTES = 64 << 10  # In a block. Every thread may pack a copy.
 
 
 def _skinny_walk(product: Product, walk: Walk, span: int) -> tuple[Walk, bool]:
@@ -89,7 +90,10 @@ def along_depth(target: Target, product: Product, arithmetic: Arithmetic) -> Pat
     # The columns of a tile stay in the first-level cache while every row passes, and the rows in the second.
     (l1, l2, _), block_rows = host.caches(), min(product.rows, ROW_BLOCK)
     chunk = min(128 * run, l1 // 2 // (4 * size) // LINE * LINE)
-    depth = even_block(product.depth, max(chunk, l2 // 2 // (block_rows * arithmetic.left.size)), LINE)
+    # Rows that lie side by side are packed a whole vector of them at a time.
+    held_rows = block_rows + OVERRUN * (0 < abs(product.left.row) < abs(product.left.column))
+    row_bytes = min(min(l2, 1 << 20) // 2 // held_rows, _LONGEST_ROW_BYTES)
+    depth = even_block(product.depth, max(chunk, row_bytes // arithmetic.left.size), LINE)
     walk = Walk(0, 0, product.right.column, 0, 0, 0, even_block(depth, chunk, LINE))
     total_bytes = product.depth * product.columns * size
     if product.items * total_bytes > cached_bytes():
