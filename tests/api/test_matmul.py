@@ -240,6 +240,11 @@ def test_sums_are_not_kept_in_16_bits(dtype, rows):
     assert (matmul(np.ones((rows, 4096), dtype), np.ones((4096, 17), dtype)) == 4096).all()
 
 
+def test_float8_with_several_stacked_dimensions():
+    a = counting(2, 3, 4, 4, dtype=ml_dtypes.float8_e5m2)
+    assert_like_numpy(a, a.transpose(1, 0, 2, 3)[0, :, None])
+
+
 def test_old_output_is_not_read():
     out = np.full((2, 7, 19), np.nan, np.float32)
     assert (matmul(np.ones((2, 7, 5), np.float32), np.ones((2, 5, 19), np.float32), out) == 5).all()

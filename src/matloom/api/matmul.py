@@ -181,7 +181,8 @@ def _memory_order(a: ndarray, b: ndarray, dimensions: int, order: Any) -> list[i
     if letter != "K" or stacked < 2:
         return list(range(dimensions))
     # The stack follows the operands' order, which NumPy's iterator works out.
-    stacks = [np.lib.stride_tricks.as_strided(each, each.shape[:-2], each.strides[:-2]) for each in (a, b)]
+    byte = empty(1, np.uint8)  # Never read. `as_strided` cannot take every dtype, such as float8_e5m2.
+    stacks = [np.lib.stride_tricks.as_strided(byte, each.shape[:-2], each.strides[:-2]) for each in (a, b)]
     flags: Any = [["readonly"], ["readonly"], ["writeonly", "allocate"]]
     strides = np.nditer([*stacks, None], ["zerosize_ok"], flags, [None, None, np.uint8]).operands[2].strides
     return [*sorted(range(stacked), key=lambda axis: -strides[axis]), *range(stacked, dimensions)]
