@@ -245,6 +245,11 @@ def test_float8_with_several_stacked_dimensions():
     assert_like_numpy(a, a.transpose(1, 0, 2, 3)[0, :, None])
 
 
+def test_dtype_may_be_a_class_of_dtypes():
+    for dtype in (np.dtypes.Float32DType, np.dtypes.Float64DType, object):
+        assert_like_numpy(counting(3, 3), counting(3, 3), dtype=dtype)
+
+
 def test_old_output_is_not_read():
     out = np.full((2, 7, 19), np.nan, np.float32)
     assert (matmul(np.ones((2, 7, 5), np.float32), np.ones((2, 5, 19), np.float32), out) == 5).all()

@@ -141,7 +141,9 @@ def _multiply(
     plain_key: Any,
 ) -> ndarray | None:
     layouts = [(each.shape, each.strides, each.dtype) for each in (a, b, out) if each is not None]
-    key = (*layouts, dtype if dtype is None else np.dtype(dtype), order, casting, out_axes)
+    # `np.dtype` would take every class of `np.dtypes` for `object`.
+    named = dtype if dtype is None or isinstance(dtype, type) else np.dtype(dtype)
+    key = (*layouts, named, order, casting, out_axes)
     if not isinstance(order, str | None) or not isinstance(casting, str):
         raise TypeError(f"matmul: order and casting must be strings, not {order!r} and {casting!r}")
     call = _calls.get(key)
