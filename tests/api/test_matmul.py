@@ -250,6 +250,13 @@ def test_dtype_may_be_a_class_of_dtypes():
         assert_like_numpy(counting(3, 3), counting(3, 3), dtype=dtype)
 
 
+@pytest.mark.parametrize("order", "CF")
+def test_any_byte_but_zero_is_true(order):
+    a, b = (np.full((40, 40), byte, np.uint8, order).view(bool) for byte in (2, 1))
+    assert matmul(a, b).all()
+    assert matmul(b[0], a).all()
+
+
 def test_old_output_is_not_read():
     out = np.full((2, 7, 19), np.nan, np.float32)
     assert (matmul(np.ones((2, 7, 5), np.float32), np.ones((2, 5, 19), np.float32), out) == 5).all()

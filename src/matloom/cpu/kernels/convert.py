@@ -107,6 +107,8 @@ def cast(code: Builder, target: Target, stored: Value, *chain: Element) -> Value
     name = chain[0].name
     if chain[0].swapped:
         stored = _swap_bytes(code, stored)
+    if all(element.name == "bool" for element in chain):
+        return _decode(code, target, stored, name)  # Any byte but 0 is true.
     for element in chain[1:]:
         if element.name != name:
             stored, name = (
