@@ -257,6 +257,20 @@ def test_any_byte_but_zero_is_true(order):
     assert matmul(b[0], a).all()
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_results_are_wrapped_as_a_ufuncs_are():
+    class Older(np.ndarray):
+        def __array_wrap__(self, result, context=None):
+            return result.view(Older)
+
+    a, masked = counting(3, 3), np.ma.masked_equal(counting(3, 3), 1)
+    assert_like_numpy(a.view(Older), a)
+    ours, numpys = (each(masked, a, np.ma.zeros((3, 3), np.float32)) for each in (matmul, np.matmul))
+    assert ours.tolist() == numpys.tolist()
+    assert type(matmul(a[0], a[0], out=...)) is np.ndarray
+    assert type(matmul(a[0], a[0])) is np.float32
+
+
 def test_old_output_is_not_read():
     out = np.full((2, 7, 19), np.nan, np.float32)
     assert (matmul(np.ones((2, 7, 5), np.float32), np.ones((2, 5, 19), np.float32), out) == 5).all()

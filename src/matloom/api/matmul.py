@@ -1,6 +1,7 @@
 """`matmul`: NumPy's rules around the CPU's products."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,6 +66,7 @@ def overrides(operand: object) -> bool:
 def _general(
     a: Any, b: Any, out: Any, dtype: Any, order: Any, casting: Any, axes: Any, subok: Any, plain_key: Any
 ) -> Any:
+    wants_array = out is ...  # Even where the result has no dimensions.
     if isinstance(out, tuple):
         if len(out) != 1:
             raise ValueError("matmul: the 'out' tuple must have exactly one entry")
@@ -76,8 +78,10 @@ def _general(
 
     def numpy_matmul() -> Any:
         extra = {} if axes is None else {"axes": axes}
-        return np.matmul(a, b, out=out, dtype=dtype, order=order, casting=casting, subok=subok, **extra)
+        own = ... if wants_array else out
+        return np.matmul(a, b, out=own, dtype=dtype, order=order, casting=casting, subok=subok, **extra)
 
+    out = None if wants_array else out
     if overrides(a) or overrides(b) or overrides(out):
         return numpy_matmul()
     if not isinstance(subok, bool):
@@ -92,7 +96,9 @@ def _general(
     result = _multiply(left, right, target, dtype, order, casting, out_axes, plain_key)
     if result is None:
         return numpy_matmul()
-    return _wrapped(result, a, b, subok) if out is None else out
+    if out is None:
+        return _wrapped(result, a, b, subok, is_scalar=result.ndim == 0 and not wants_array)
+    return out if type(out) is ndarray else _wrap(out, out, (a, b, out), is_scalar=False)
 
 
 def _cores_last(a: ndarray, b: ndarray, axes: Any) -> tuple[ndarray, ndarray, tuple[int, ...]]:
@@ -225,9 +231,8 @@ def _moved(dimensions: int, places: tuple[int, ...]) -> list[int]:
     return [first_core + places.index(axis) if axis in places else next(stack) for axis in range(dimensions)]
 
 
-def _wrapped(result: ndarray, a: Any, b: Any, subok: bool) -> Any:
+def _wrapped(result: ndarray, a: Any, b: Any, subok: bool, *, is_scalar: bool) -> Any:
     """The result in the type of the operand with the highest priority, as a ufunc gives it."""
-    is_scalar = result.ndim == 0
     wrappers = [each for each in (a, b) if subok and hasattr(each, "__array_wrap__")]
     # A plain array has priority 0, and loses a tie.
     best = max(
@@ -237,4 +242,13 @@ def _wrapped(result: ndarray, a: Any, b: Any, subok: bool) -> Any:
     )
     if type(best) is ndarray:
         return result[()] if is_scalar else result
-    return best.__array_wrap__(result, (np.matmul, (a, b), 0), is_scalar)
+    return _wrap(best, result, (a, b), is_scalar=is_scalar)
+
+
+def _wrap(owner: Any, result: ndarray, operands: tuple[Any, ...], *, is_scalar: bool) -> Any:
+    """Call `__array_wrap__`, which in classes written for NumPy 1 takes fewer arguments."""
+    arguments = result, (np.matmul, operands, 0), is_scalar
+    for count in (3, 2):
+        with suppress(TypeError):
+            return owner.__array_wrap__(*arguments[:count])
+    return owner.__array_wrap__(result)
