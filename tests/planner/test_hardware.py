@@ -5,6 +5,7 @@ import csv
 import pytest
 from support.planner import REFERENCE, needs_reference
 
+from matloom.cpu import host
 from matloom.planner import local, plan, rank_hardware
 from matloom.planner.hardware import catalogue, find_device
 
@@ -152,3 +153,11 @@ def test_local_is_measured_first_if_its_record_is_damaged(limits_file, monkeypat
     )
     assert find_device("Local")[0].bandwidth == find_device("local")[0].bandwidth == 1e10
     assert [command[-2:] for command in commands] == [["bench", "limits"]]
+
+
+def test_another_machines_limits_in_a_shared_home_folder_are_not_taken(tmp_path, monkeypatch):
+    monkeypatch.setenv("MATLOOM_CACHE_DIR", str(tmp_path))
+    local.save_limits(limits(2e10))
+    assert local.load_limits() == limits(2e10)
+    monkeypatch.setattr(host, "cpu_name", lambda: "another processor")
+    assert local.load_limits() is None

@@ -140,7 +140,7 @@ def measure(run: "Run", *, show_tables: bool) -> bool:
 
 def _parse_shape(text: str) -> tuple[int, int, int]:
     from matloom.bench.tables import size
-    from matloom.planner.local import memory_bytes
+    from matloom.cpu.host import memory_bytes
 
     match = re.fullmatch(r"[x×,*]".join([r"\s*([0-9]{1,12})\s*"] * 3), text, re.IGNORECASE)
     m, k, n = map(int, match.groups()) if match else (0, 0, 0)

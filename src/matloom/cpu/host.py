@@ -16,6 +16,7 @@ TRIPLE: str = llvm.get_process_triple()
 ARCHITECTURE = {"arm64": "aarch64"}.get(TRIPLE.split("-")[0], TRIPLE.split("-")[0])
 
 _CPU_FOLDER = Path("/sys/devices/system/cpu")
+_GROUPS_FOLDER, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _AT_HWCAP, _HWCAP_DOTPROD = 16, 1 << 20
 _PF_FORKNOEXEC = 0x40
 
@@ -97,11 +98,30 @@ def caches() -> Caches:
     return Caches(sizes.get(1) or 32 << 10, l2, sizes.get(3) or max(l2, 8 << 20))
 
 
-def quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int | None:
-    """Cores' worth of time that the container may use: the least along its chain of control groups."""
+def _control_groups(membership: Path) -> set[Path]:
+    """This process's control groups, and all those above them."""
     groups = {Path()} | {Path(line.split(":", 2)[-1].lstrip("/")) for line in _text(membership).splitlines()}
+    return {each for own in groups for each in (own, *own.parents)}
+
+
+def memory_bytes(root: Path = _GROUPS_FOLDER, membership: Path = _MEMBERSHIP) -> int:
+    """This machine's memory, or the least that its control groups allow."""
+    if sys.platform == "win32":
+        kilobytes = ctypes.c_ulonglong()
+        ctypes.windll.kernel32.GetPhysicallyInstalledSystemMemory(ctypes.byref(kilobytes))
+        return kilobytes.value * 1024
+    sizes = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for group in _control_groups(membership):
+        for limit in (root / group / "memory.max", root / "memory" / group / "memory.limit_in_bytes"):
+            with suppress(ValueError):
+                sizes.append(int(_text(limit)))
+    return min(sizes)
+
+
+def quota(root: Path = _GROUPS_FOLDER, membership: Path = _MEMBERSHIP) -> int | None:
+    """Cores' worth of time that the container may use: the least along its chain of control groups."""
     limits = []
-    for group in {each for own in groups for each in (own, *own.parents)}:
+    for group in _control_groups(membership):
         older = root / "cpu" / group
         for text in (
             _text(root / group / "cpu.max"),

@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from matloom.cpu import host
 from matloom.planner.files import read_data, read_toml
 from matloom.planner.parsing import (
     candidates,
@@ -225,7 +226,7 @@ def _local_device() -> Device:
         name=LOCAL,
         kind="cpu",
         family=LOCAL,
-        memory_gb=local.memory_bytes() / 2**30,
+        memory_gb=host.memory_bytes() / 2**30,
         shared_memory=True,
         bandwidth_gb_s=limits.bandwidth / 1e9,
         tflops={name: peak / 1e12 for name, peak in limits.peaks.items() if name in _STAND_INS},

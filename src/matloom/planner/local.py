@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import ctypes
+import hashlib
 import json
 import math
 import os
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
+
+from matloom.cpu import host
+from matloom.jit import cache
 
 _VERSION = 1
 _MEASURING_SECONDS = 600
@@ -37,23 +39,10 @@ class Limits:
             raise ValueError(f"limits need a positive thread count, bandwidth and float32 peak: {self}")
 
 
-def memory_bytes() -> int:
-    """This machine's memory, or its container's share."""
-    if sys.platform == "win32":
-        kilobytes = ctypes.c_ulonglong()
-        ctypes.windll.kernel32.GetPhysicallyInstalledSystemMemory(ctypes.byref(kilobytes))
-        return kilobytes.value * 1024
-    sizes = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for limit in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            sizes.append(int(Path("/sys/fs/cgroup", limit).read_text()))
-    return min(sizes)
-
-
 def limits_path() -> Path:
-    from matloom.jit import cache
-
-    return Path(cache.directory()) / "limits.json"
+    """A file for each kind of processor, since the machines of a cluster often share a home folder."""
+    processor = hashlib.sha256(f"{host.cpu_name()} {host.microarchitecture()}".encode()).hexdigest()
+    return Path(cache.directory()) / f"limits-{processor[:12]}.json"
 
 
 def save_limits(limits: Limits) -> Path:
