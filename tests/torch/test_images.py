@@ -203,11 +203,14 @@ def test_an_accelerated_layer_behaves_as_torchs():
         ((3, 16, 3), 64, FORMATS[1], False),
         ((3, 16, 3), 64, FORMATS[0], True),
         ((3, 64, 3), 64, FORMATS[1], True),
+        ((32, 64, 3, 2), 32, FORMATS[1], False),
+        ((32, 64, 3, 1), 32, FORMATS[1], True),
     ],
 )
-def test_tiny_and_thin_layers_are_left_to_torch(layer, side, memory_format, is_ours):
+def test_layers_that_torch_does_faster_are_left_to_it(layer, side, memory_format, is_ours):
     layer, x = accelerate(nn.Conv2d(*layer)), in_format(random(1, layer[0], side, side), memory_format)
-    assert ("matloom::conv2d" in convolutions_run(lambda: layer(x))) == is_ours
+    with torch.no_grad():
+        assert ("matloom::conv2d" in convolutions_run(lambda: layer(x))) == is_ours
 
 
 def test_a_layer_with_a_convolution_of_its_own_keeps_it():

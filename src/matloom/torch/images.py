@@ -16,6 +16,7 @@ from matloom.torch.operators import needs_grad
 from matloom.torch.registry import Swap
 
 _FEWEST_MULTIPLICATIONS = 1 << 20  # With fewer, the way in through Python is what takes the time.
+_MANY_PIXELS = 128  # With fewer, torch loses more by reordering the weights.
 
 
 def _autocast(*tensors: Any) -> list[Any]:
@@ -78,10 +79,14 @@ def is_left_to_torch(x: Tensor, w: Tensor, layer: nn.Conv2d) -> bool:
     pixels = x.numel() // max(x.shape[-3], 1) // (layer.stride[0] * layer.stride[1])
     if pixels * w.numel() < _FEWEST_MULTIPLICATIONS:
         return True
-    # With channels last, the patches of a few channels are short runs, which a few filters do not repay.
     is_depthwise = channels == 1 and layer.groups > 3
-    is_thin = channels < 16 and filters <= 32 * layer.groups and height * width > 1 and not is_depthwise
-    return is_thin and x.shape[-3] > 1 and x.stride(-3) == 1
+    if x.shape[-3] == 1 or x.stride(-3) != 1 or height * width == 1 or is_depthwise:
+        return False
+    # With channels last torch reads patches where they lie. A few filters do not repay gathering short runs,
+    # and of strided layers, which Winograd's method does not serve, only the backward pass gains.
+    if channels < 16:
+        return filters <= 32 * layer.groups
+    return 1 < layer.stride[1] < width and pixels >= _MANY_PIXELS and not needs_grad(x, w)
 
 
 class Conv2d(Swap, replaces=["torch.nn.modules.conv.Conv2d"]):
