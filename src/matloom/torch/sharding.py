@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 # The last layer of each is split by columns, and the others by rows.
-_ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
-_FEED_FORWARD = ("gate_proj", "up_proj", "down_proj")
+_ATTENTION: tuple[str, ...] = ("q_proj", "k_proj", "v_proj", "o_proj")
+_FEED_FORWARD: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
 
 
 class _Share(NamedTuple):
@@ -34,15 +34,18 @@ class _Share(NamedTuple):
 def _blocks(model: nn.Module) -> Iterator[tuple[str, nn.Module, tuple[str, ...]]]:
     for name, module in model.named_modules():
         for layers in (_ATTENTION, _FEED_FORWARD):
-            if all(module._modules.get(layer) is not None for layer in layers):
+            if layers[0] in module._modules and layers[-1] in module._modules:
                 yield name, module, layers
 
 
 def _check_layers(block: Any, layers: tuple[str, ...]) -> None:
+    if isinstance(getattr(block, layers[-1]), SummedLinear):
+        raise ValueError("it is sharded already")
+    if getattr(block, "is_kv_shared_layer", False):
+        raise ValueError("it takes its keys and values from another layer")
     for name in layers:
-        layer = getattr(block, name)
-        if isinstance(getattr(block, layers[-1]), SummedLinear):
-            raise ValueError("it is sharded already")
+        if (layer := getattr(block, name, None)) is None:
+            raise ValueError(f"it has no {name}")
         if isinstance(layer, Frozen):
             raise ValueError(f"{name} is packed already: give the precision to shard, not to accelerate")
         if swap_for(layer) is not Linear or not has_own_weight(layer):
@@ -106,7 +109,9 @@ def _part(layer: Any, run: range, is_summed: bool, mesh: "DeviceMesh", precision
         weight, bias = layer.weight[:, kept], layer.bias if mesh.get_local_rank() == 0 else None
     else:
         weight, bias = layer.weight[kept], None if layer.bias is None else layer.bias[kept]
-    part = (SummedLinear if is_summed else nn.Linear)(*weight.shape[::-1], bias=False, device="meta")
+    part: Any = (SummedLinear if is_summed else nn.Linear)(
+        weight.shape[1], len(weight), bias=False, device="meta"
+    )
     own = weight if precision else weight.clone(memory_format=torch.contiguous_format)
     part.weight = nn.Parameter(own, requires_grad=False)
     if bias is not None:

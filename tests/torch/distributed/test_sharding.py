@@ -188,6 +188,10 @@ def refusals():
     spanned = copy.deepcopy(model)
     spanned.model.layers[1].self_attn.q_norm = nn.RMSNorm(288)
     assert_refused(spanned, r"q_norm.weight, of shape \(288,\), spans")
+    spanned.model.layers[0].self_attn.v_proj = None
+    assert_refused(spanned, "it has no v_proj")
+    spanned.model.layers[0].self_attn.is_kv_shared_layer = True
+    assert_refused(spanned, "from another layer")
     mixed = copy.deepcopy(model)
     mixed.model.layers[1].mlp.act_fn = nn.Softmax(-1)
     assert_refused(mixed, "500 hidden units depend on one another")

@@ -78,7 +78,7 @@ class _Session:
             )
         doubled = [1 << power for power in range(1, (self.ranks - 1).bit_length())]
         self.counts = [*([] if options.quick else doubled), self.ranks]
-        self.rounds = 3 if options.quick else 7
+        self.rounds = 3 if options.quick else 5
 
     @cached_property
     def team(self) -> Team:
