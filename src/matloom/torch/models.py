@@ -84,7 +84,7 @@ def accelerate(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"accelerate takes a torch.nn.Module, not a {type(model).__name__}")
-    format = None if precision is None else get_format(_format_name(precision)).name
+    format = format_of(precision)
     shapes.rounds_input(input_format, format)
     skipped = _skipped(model, skip)
     names = {module: name for name, module in model.named_modules() if module not in skipped}
@@ -106,5 +106,6 @@ def accelerate(
     return model
 
 
-def _format_name(precision: Any) -> Any:
-    return str(precision).removeprefix("torch.") if isinstance(precision, torch.dtype) else precision
+def format_of(precision: Any) -> str | None:
+    name = str(precision).removeprefix("torch.") if isinstance(precision, torch.dtype) else precision
+    return None if name is None else get_format(name).name

@@ -11,7 +11,7 @@ from torch import Tensor, distributed, nn
 from matloom.formats import PANEL_ROWS, get_format
 from matloom.torch.dense import Linear
 from matloom.torch.frozen import Frozen, has_own_weight
-from matloom.torch.models import Model, _format_name, accelerate
+from matloom.torch.models import Model, accelerate, format_of
 from matloom.torch.registry import swap_for
 from matloom.torch.splits import split_heads, split_units
 from matloom.torch.summed import SummedLinear
@@ -209,7 +209,7 @@ def shard(model: Model, mesh: "DeviceMesh", precision: str | None = None) -> Mod
 
     @torch.no_grad()
     def prepare() -> tuple[Any, str]:
-        format = None if precision is None else get_format(_format_name(precision)).name
+        format = format_of(precision)
         return _changes(model, mesh, format), _summary(model, format)
 
     changes, summaries = _on_every_rank(mesh, prepare)
