@@ -16,8 +16,10 @@ from matloom.torch.registry import override
 
 
 def _faster_dtypes() -> frozenset[torch.dtype]:
-    """Those in which we beat torch here. It has tuned code for wide floats and for matrix units."""
+    """Those in which we beat torch here. Its BLAS is tuned, except MKL on AMD's cores, and it uses AMX."""
     dtypes = {torch.float16, torch.bfloat16, *INTEGERS}
+    if torch.backends.mkl.is_available() and host.microarchitecture().startswith("znver"):
+        dtypes |= {torch.float32, torch.float64}
     with_units = {"amx-bf16": torch.bfloat16, "amx-fp16": torch.float16}
     return frozenset(dtypes - {dtype for feature, dtype in with_units.items() if feature in host.features()})
 

@@ -14,6 +14,7 @@ class Dense(Swap):
     if TYPE_CHECKING:
         weight: Any
         bias: Any
+        forward: Any
 
 
 class Linear(Dense, replaces=["torch.nn.modules.linear.Linear"]):

@@ -74,7 +74,7 @@ class Unpacked(Tensor):
         return cls.__torch_dispatch__(function, types, arguments, options)
 
     @classmethod
-    def __torch_dispatch__(cls, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+    def __torch_dispatch__(cls, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:  # type: ignore[override]
         arguments, options = tree_map_only(cls, lambda each: each._unpack(), (arguments, options or {}))
         return function(*arguments, **options)
 
@@ -102,7 +102,7 @@ class Frozen(Dense):
         )
 
     @property
-    def weight(self) -> Tensor:  # type: ignore[override]
+    def weight(self) -> Tensor:
         w, like, is_transposed = self.packed(), self._buffers["weight_like"], self.is_transposed
 
         def unpack() -> Tensor:

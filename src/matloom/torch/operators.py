@@ -17,7 +17,7 @@ from torch._C import (
     _are_functorch_transforms_active,
     _dispatch_keys,
     _is_torch_function_mode_enabled,
-    _is_tracing,  # type: ignore[attr-defined]
+    _is_tracing,
     _len_torch_dispatch_stack,
 )
 from torch._subclasses.fake_tensor import FakeTensor
@@ -170,4 +170,4 @@ def _recorder(
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function = type(f"Matloom{name.title().replace('_', '')}", (torch.autograd.Function,), methods)
     # `Function.apply` itself only adds checks for torch.func, which `entry` has made.
-    return super(torch.autograd.Function, function).apply  # type: ignore[arg-type,misc]
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]

@@ -39,12 +39,12 @@ class Swap:
         return _new_swapped, type(self).__bases__, self.__getstate__()
 
 
-def _new_swapped(swap: type[Swap], original: type[nn.Module]) -> nn.Module:
+def _new_swapped(swap: type, original: type) -> nn.Module:
     return object.__new__(_joined(swap, original))
 
 
 @cache
-def _joined(swap: type[Swap], original: type[nn.Module]) -> Any:
+def _joined(swap: type, original: type) -> Any:
     members: dict[str, Any] = {"_unswapped": original, "__module__": swap.__module__}
     if later := getattr(original, "cls_to_become", None):  # A lazy module changes class in its first call.
         members["cls_to_become"] = _joined(swap, later)
@@ -62,7 +62,7 @@ def swap_for(module: nn.Module) -> type[Swap] | None:
     return swap if swap and swap.accepts(module) else None
 
 
-def swapped_class(module: nn.Module, swap: type[Swap]) -> type[nn.Module]:
+def swapped_class(module: nn.Module, swap: type) -> type[nn.Module]:
     """The class that the module gets."""
     own: Any = type(module)
     if isinstance(module, swap):
