@@ -89,7 +89,7 @@ class Run:
         for rival in rivals:
             try:
                 checked.append(_check(rival, contest))
-            except (WrongResult, RuntimeError, TypeError, MemoryError) as error:
+            except (WrongResult, RuntimeError, TypeError, ValueError, MemoryError) as error:
                 cause = str(error).partition("\n")[0]
                 self.results.notes.append(f"{rival.name} is left out of {case.label}: {cause}")
         own_times, *rival_times = timing.race(

@@ -32,6 +32,16 @@ def test_products_meet_the_vendor_and_the_devices_limits():
     assert f"vs {device.vendor_library()}" in table.headers
 
 
+def test_a_product_that_the_vendor_refuses_is_timed_without_it(monkeypatch):
+    def refuse(*operands, **keywords):
+        raise ValueError("two e5m2 matrices are not supported")  # as on a GPU, from torch 2.10 on
+
+    monkeypatch.setattr(torch, "_scaled_mm", refuse)
+    results, _ = run("matmul", shapes=((32, 64, 48),), dtypes=("float8_e5m2",))
+    assert [peer.name for peer in results.rows[0].peers] == [device.DISPATCH]
+    assert "two e5m2 matrices" in results.notes[0]
+
+
 def test_layers_report_their_formats_error():
     results, _ = run("linear", shapes=((2, 64, 32),), dtypes=("float16", "int4"))
     assert results.rows[0].error < 0.002 < 0.03 < results.rows[1].error < 0.15
@@ -50,6 +60,17 @@ def test_the_ladder_goes_on_from_the_cpu(monkeypatch):
     assert [row.label for row in results.rows][-2:] == ["Triton", device.vendor_library()]
     if results.rows[1].label == "CUDA naive":
         assert launches.rows[0][:4] == ["CUDA naive", "8×8", "16×16", "16,384"]
+
+
+def test_a_rung_that_cannot_run_is_left_out_with_its_cause(monkeypatch, capsys):
+    def no_compiler(a, b):
+        raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr("matloom.bench.suites.ladder.SIDE", 128)
+    monkeypatch.setattr(rungs.gpu, "matmul", no_compiler)
+    results, _ = run("ladder", only=("Triton", "cuBLAS", "rocBLAS"))
+    assert [row.label for row in results.rows] == [device.vendor_library()]
+    assert "Triton is left out: RuntimeError: Failed to find C compiler" in capsys.readouterr().err
 
 
 def test_attention_is_checked_before_it_is_timed():

@@ -18,8 +18,9 @@ from matloom.bench.gpu import device
 from matloom.bench.results import Detail, Row
 from matloom.bench.timing import Entrant, fastest_call
 from matloom.gpu import trials
+from matloom.gpu.choices import describe_error
 from matloom.gpu.devices import current_device
-from matloom.gpu.ladder import RUNGS, LoadedRung, Rung, compile_rung
+from matloom.gpu.ladder import RUNGS, LoadedRung, Rung
 from matloom.gpu.operations import Matmul
 
 # From the operands, a call and what is known of its launch.
@@ -28,10 +29,10 @@ Maker = Callable[[torch.Tensor, torch.Tensor], tuple[Callable[[], torch.Tensor],
 
 def cases(group: str, side: int) -> Iterator[Case]:
     def case(label: str, dtype: str, idea: str, make: Maker) -> Case:
-        prepare = functools.partial(_contest, side, dtype, idea, make)
+        prepare = functools.partial(_contest, label, side, dtype, idea, make)
         return device.gpu_case(group=group, label=label, dtype=dtype, prepare=prepare, headline=True)
 
-    if _can_compile_cuda():
+    if current_device().architecture.backend == "cuda":
         for rung in RUNGS:
             yield case(
                 f"CUDA {rung.name.replace('_', ' ')}", rung.dtype, rung.idea, functools.partial(_cuda, rung)
@@ -41,18 +42,6 @@ def cases(group: str, side: int) -> Iterator[Case]:
     yield case(
         library, "float16", "the vendor's library", lambda a, b: (functools.partial(torch.mm, a, b), {})
     )
-
-
-def _can_compile_cuda() -> bool:
-    architecture = current_device().architecture
-    if architecture.backend != "cuda":
-        return False
-    try:
-        compile_rung(RUNGS[0], architecture.name)
-    except (ImportError, OSError) as error:
-        print(f"note: the CUDA rungs are left out: {error}", file=sys.stderr)
-        return False
-    return True
 
 
 def _launch(grid: tuple[int, ...], block: tuple[int, ...]) -> dict[str, Detail]:
@@ -73,10 +62,15 @@ def _triton(a: torch.Tensor, b: torch.Tensor) -> tuple[Any, dict[str, Detail]]:
     return functools.partial(gpu.matmul, a, b), _launch(launch.grid[:2], (block, 1))
 
 
-def _contest(side: int, dtype: str, idea: str, make: Maker) -> Contest:
-    a, b = (device.random_tensor((side, side), dtype, seed) for seed in (1, 2))
-    call, details = make(a, b)
-    result, on_host = call(), (a.cpu(), b.cpu())
+def _contest(label: str, side: int, dtype: str, idea: str, make: Maker) -> Contest | list[Row]:
+    try:
+        a, b = (device.random_tensor((side, side), dtype, seed) for seed in (1, 2))
+        call, details = make(a, b)
+        result = call()
+    except Exception as error:  # a full or old GPU, or no C compiler for Triton: the CPU's rungs still stand
+        print(f"note: the rung {label} is left out: {describe_error(error)}", file=sys.stderr)
+        return []
+    on_host = a.cpu(), b.cpu()
     copies: dict[str, Callable[[], Any]] = {
         "upload_seconds": lambda: [operand.to(a.device) for operand in on_host],
         "download_seconds": result.cpu,
