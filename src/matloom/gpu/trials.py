@@ -43,11 +43,13 @@ def tolerance(result: torch.dtype, tensors: Sequence[torch.Tensor | None]) -> fl
 
 
 def find_fault(ours: torch.Tensor, theirs: torch.Tensor, allowed: float) -> str | None:
-    """How two results differ, typically or in any one element, by more than `allowed`. NaN never agrees."""
+    """How two results differ, typically or in any one element, by more than `allowed`."""
     if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
         return f"it gave {ours.dtype} {tuple(ours.shape)}, not {theirs.dtype} {tuple(theirs.shape)}"
     for own, other in zip(ours.flatten().split(_CHUNK), theirs.flatten().split(_CHUNK), strict=True):
-        misses = torch.where(own == other, 0.0, own.double() - other.double()).abs()
+        # Packed weights are the caller's own, and may hold NaN.
+        same = (own == other) | (own.isnan() & other.isnan())
+        misses = torch.where(same, 0.0, own.double() - other.double()).abs()
         sizes = other.double().abs().nan_to_num(0.0, 0.0)
         if not (misses.norm() <= allowed * sizes.norm() and misses.max() <= allowed * sizes.max()):
             return f"it differs from torch by up to {misses.max():.3g}, in results of up to {sizes.max():.3g}"

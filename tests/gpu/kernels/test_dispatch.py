@@ -119,6 +119,12 @@ def test_packed_weights_pass_their_check_and_are_never_raced(races, format):
     )
 
 
+def test_a_nan_among_the_weights_is_no_fault_of_the_kernel():
+    values = weights("float16").unpack()
+    values[3, 5] = np.nan
+    assert dispatch.explain(pair()[0], matloom.pack(values, "float16").to(PLACE)).library == "matloom"
+
+
 @pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn], ids=str)
 def test_formats_that_torch_lacks_are_ours(races, dtype):
     assert dispatch.explain(*pair(dtype=dtype)).library == "matloom" and races.held == 0
