@@ -49,7 +49,8 @@ def test_names_are_forgiving(typed, meant):
 
 def test_an_ambiguous_name_says_which_was_taken_and_an_exact_one_says_nothing():
     assert "taken as h100-sxm; it could also be h100-pcie" in find_device("h100")[1][0]
-    assert find_device("h100-sxm")[1] == []
+    assert find_device("RTX 4070")[1] == ["'RTX 4070' was taken as rtx-4070-ti."]
+    assert [find_device(name)[1] for name in ("h100-sxm", "NVIDIA H200 SXM", "GeForce RTX4090")] == [[]] * 3
 
 
 @pytest.mark.parametrize(

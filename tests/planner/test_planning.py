@@ -164,6 +164,19 @@ def test_a_device_without_measurements_gets_a_bound_only():
     assert [plan("7B", name).basis for name in ("h100-sxm", "rtx-4080")] == ["measured", "related"]
 
 
+def test_an_engine_gets_no_expected_speed_and_no_rank_where_it_does_not_run():
+    answer = plan("llama-3-8b", "m2-ultra", engine="tensorrt-llm")
+    assert answer.basis == "bound" and any("does not run on m2-ultra" in note for note in answer.notes)
+    vendors = {catalogue()[each.hardware].vendor for each in rank_hardware("1B", engine="tensorrt-llm")}
+    assert vendors == {"NVIDIA"}
+
+
+def test_a_training_step_that_is_too_small_to_price_a_run_is_noted():
+    small, large = (plan("llama-3-8b", "h200", batch=batch, task="training") for batch in (1, 64))
+    assert small.usd_per_million_tokens > 1.5 * large.usd_per_million_tokens
+    assert ["larger batch" in " ".join(each.notes) for each in (small, large)] == [True, False]
+
+
 def test_a_ranking_marks_exactly_the_choices_that_nothing_beats():
     plans = rank_hardware("llama-3-70b", batch=8)
     assert {each.hardware for each in plans} == set(catalogue())

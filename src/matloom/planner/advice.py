@@ -13,6 +13,8 @@ from matloom.planner.request import Request
 from matloom.planner.search import Choices, best_job, largest_batch, largest_context
 from matloom.planner.work import arithmetic
 
+# On each device. With fewer, reading the weights and the optimizer's state is a large part of a step.
+_BUSY_STEP_TOKENS = 2048
 _NARROWER = {
     "llama.cpp": ("float16", "q8_0", "q6_k", "q4_k_m"),
     "mlx-lm": ("bfloat16", "mlx_q8", "mlx_q6", "mlx_q4"),
@@ -56,7 +58,8 @@ def remedies(request: Request, job: Job, devices: list[Device]) -> list[str]:
         found.append(f"keep each sequence within {context:,} tokens")
     roomier = [d for d in devices if d.capacity > job.device.capacity and d.kind == job.device.kind]
     roomier.sort(key=lambda device: (device.vendor != job.device.vendor, device.capacity))
-    if larger := next((device for device in roomier if fitting(same_devices, device)), None):
+    able = (device for device in roomier if same_devices.job(device).engine.runs_on(device))
+    if larger := next((device for device in able if fitting(same_devices, device)), None):
         found.append(f"use {count} × {larger.name}")
     return found or ["no single change is enough: take a smaller model, or shorter and fewer sequences"]
 
@@ -64,7 +67,11 @@ def remedies(request: Request, job: Job, devices: list[Device]) -> list[str]:
 def caveats(job: Job, basis: Basis) -> list[str]:
     model, device, engine = job.model, job.device, job.engine.name
     notes = [f"{device.name}: {device.note}"] if device.note else []
-    if basis == "bound":
+    if not job.engine.runs_on(device):
+        notes.append(
+            f"{engine} does not run on {device.name}: the speeds are the device's physical bound only."
+        )
+    elif basis == "bound":
         notes.append(
             f"No measurement backs {engine} on {device.name}: the speeds are a physical bound only, "
             "and real ones will be lower."
@@ -91,6 +98,11 @@ def caveats(job: Job, basis: Basis) -> list[str]:
     elif job.training and job.micro_batches < job.split.pipeline:
         notes.append(
             f"A global batch of {job.batch} is too small to keep the pipeline busy; try a larger one."
+        )
+    elif job.training and (tokens := job.batch * job.prompt) < _BUSY_STEP_TOKENS * job.split.devices:
+        notes.append(
+            f"A step of only {tokens:,} tokens wastes much of the devices' time; "
+            "a larger batch trains sooner and for less."
         )
     if device.usd_per_hour is not None:
         origin = ", ".join(filter(None, (device.price_source, device.price_date)))

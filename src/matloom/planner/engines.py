@@ -56,15 +56,19 @@ class Engine:
     older_attention: bool = False  # trains with FlashAttention 2 or earlier
     narrow_cache: bool = False  # keeps the cache in float8 when weights are 8- or 4-bit floats
     unquantized_bits: float = 16  # of the matrices that a checkpoint exempts from quantization
+    vendors: tuple[str, ...] = ()  # whose devices it runs on, if not everybody's
+
+    def runs_on(self, device: Device) -> bool:
+        return not self.vendors or device.vendor in ("", *self.vendors)
 
 
 ENGINES = {
     engine.name: engine
     for engine in (
-        Engine("tensorrt-llm", narrow_cache=True),
+        Engine("tensorrt-llm", narrow_cache=True, vendors=("NVIDIA",)),
         Engine("vllm", narrow_cache=True),
         Engine("llama.cpp", chunk=512, by_layer=True, unquantized_bits=8.5),
-        Engine("mlx-lm", chunk=2048),
+        Engine("mlx-lm", chunk=2048, vendors=("Apple", "NVIDIA")),
         Engine("gpt-fast"),
         Engine("pytorch", trains=True, older_attention=True),
         Engine("torchtitan", serves=False, trains=True, shallow_pipeline=True, older_attention=True),
@@ -148,7 +152,7 @@ def calibration(
         return Efficiency(**constants), "related"
     name = profile(engine, device, training)
     constants, family = fitted()["engines"].get(name), fitted()["families"].get(device.family)
-    if constants is None or family is None:
+    if constants is None or family is None or not engine.runs_on(device):
         return Efficiency(), "bound"
     basis: Basis = "measured" if device.name in fitted()["measured"][name] else "related"
     return adjusted(Efficiency(**constants), family, not training), basis

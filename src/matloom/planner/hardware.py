@@ -127,8 +127,10 @@ def _match(name: str, devices: Mapping[str, Device]) -> tuple[Device, list[str]]
         raise unknown("hardware", name, [*devices, LOCAL], "`matloom plan --list` shows all")
     # The catalogue lists the usual variant of each device first.
     taken, *others = found
-    notes = [f"{show(name)} was taken as {taken}; it could also be {', '.join(others)}."] if others else []
-    return devices[taken], notes
+    rivals = f"; it could also be {', '.join(others)}" if others else ""
+    # An RTX 4070 is not an RTX 4070 Ti, though that is its only match.
+    exact = not others and (squash(taken) in map(squash, (name, plain)) or {*words(taken)} <= {*words(plain)})
+    return devices[taken], [] if exact else [f"{show(name)} was taken as {taken}{rivals}."]
 
 
 def _describes(asked: set[str], device: Device) -> bool:

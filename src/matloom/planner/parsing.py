@@ -85,7 +85,9 @@ def whole_number(what: str, value: object, most: int, *, kilo: int = 1024) -> in
     number: Any = parse_number(value, kilo) if isinstance(value, str) else value
     if _within(number, 1, most) and int(number) == number:
         return int(number)
-    raise ValueError(f"{what} must be a whole number from 1 to {most:,}, not {show(value)}")
+    # `100M` in binary is more than it looks.
+    meant = f" ({number:,.0f})" if isinstance(number, Decimal) and most < number < 2 * most else ""
+    raise ValueError(f"{what} must be a whole number from 1 to {most:,}, not {show(value)}{meant}")
 
 
 def positive_number(what: str, value: object, least: float, most: float) -> float:

@@ -99,9 +99,8 @@ def rank_hardware(model: Location, *, catalogue: Location | None = None, **keywo
     if keywords.pop("price", None) is not None:
         raise ValueError("a price applies to one device; to change prices in a ranking, give a catalogue")
     request = make_request(model, **keywords)
-    jobs = (
-        best_job(request.job(device), request.choices) for device in devices.catalogue(catalogue).values()
-    )
+    asked = map(request.job, devices.catalogue(catalogue).values())
+    jobs = (best_job(job, request.choices) for job in asked if job.engine.runs_on(job.device))
     plans = sorted((_describe(request, job, [], []) for job in jobs if fits(job)), key=_rank)
     priced = [plan for plan in plans if plan.usd_per_million_tokens is not None]
     rivals = [plan for plan in priced if plan.basis != "bound"] or priced
