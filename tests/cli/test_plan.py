@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from support import processes
 
 from matloom import planner
 from matloom.cli import main
@@ -56,6 +57,15 @@ def test_tables_say_what_was_asked(run, line, phrases):
     assert [phrase for phrase in phrases if phrase not in printed] == []
 
 
+def test_usable_memory_reads_as_less_than_the_device_is_sold_with(run):
+    assert ["usable", "76.0"] in map(str.split, run("7B --on a100-sxm-80gb").splitlines())
+
+
+def test_json_needs_no_library_for_tables():
+    code = "from matloom.cli import main; main(['plan', '7B', '--on', 't4', '--json']); print('rich' in sys.modules)"
+    assert processes.run(code).endswith("False")
+
+
 def test_a_ranking_in_json_is_a_list_of_plans(run):
     assert any(each["unbeaten"] for each in json.loads(run("7B --json")))
     assert json.loads(run("--list --json"))["hardware"][0]["source"]
@@ -73,6 +83,7 @@ def test_a_users_names_stay_text(run, tmp_path):
         ("7B --on h1000", "nearest: "),
         ("7B --batch 0", "batch must be"),
         ("7B --prompt=-5", "prompt must be"),
+        ("7B --prompt 100M", "(104,857,600)"),
         ("7B --on h100 --parallel tensor", "tensor degree"),
         ("7B --price 2", "one device"),
         ("7B --catalogue absent.toml", "absent.toml"),

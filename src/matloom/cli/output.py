@@ -1,15 +1,21 @@
-"""What the commands share in printing: the `--json` option, tables and progress bars."""
+"""What the commands share in printing: the `--json` option, tables and progress bars.
+
+rich is imported where it is used, since it takes longer to import than a plan takes to make.
+"""
+
+from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Sequence
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich import box
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
-from rich.table import Table
-from rich.text import Text
+
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.progress import Progress
+    from rich.table import Table
+    from rich.text import Text
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
 
@@ -18,6 +24,8 @@ _UNBOUNDED_WIDTH = 1000
 
 def console() -> Console:
     """Standard output, on which strings stay text. Tables sent to a file or a pipe are not folded."""
+    from rich.console import Console
+
     screen = Console(markup=False, highlight=False, emoji=False)
     if not screen.is_terminal:
         screen.width = _UNBOUNDED_WIDTH
@@ -32,6 +40,10 @@ def table(
     title: str, headers: Sequence[str], rows: Iterable[Sequence[str | Text]], *, text_columns: int = 1
 ) -> Table:
     """A table whose first `text_columns` are aligned left, and the others, numbers, right."""
+    from rich import box
+    from rich.table import Table
+    from rich.text import Text
+
     result = Table(
         title=Text(title, style="bold") if title else None,
         title_justify="left",
@@ -53,6 +65,9 @@ def progress_bar() -> Progress:
 
     It has no drawing thread, which would take a core from the work that is being timed.
     """
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
     errors = Console(stderr=True)
     return Progress(
         BarColumn(bar_width=20),

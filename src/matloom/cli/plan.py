@@ -95,7 +95,7 @@ def _one(answer: Plan) -> Iterator[str | Table]:
     sizes = {name.replace("kv_", "key-value "): size for name, size in answer.memory.items() if size}
     sizes["usable"] = answer.capacity
     yield table(
-        "", ("memory per device", "GB"), [(name, _figure(size / 1e9)) for name, size in sizes.items()]
+        "", ("memory per device", "GiB"), [(name, _figure(size / 2**30)) for name, size in sizes.items()]
     )
     if answer.fits:
         yield f"\nIt fits. Largest batch: {answer.max_batch:,}. Longest: {answer.max_context:,} tokens.\n"
@@ -193,7 +193,7 @@ def _list(catalogue: str | None, as_json: bool) -> None:
         for d in devices
     ]
     screen = console()
-    screen.print(table("", ("hardware", "GB", "GB/s", "bf16 TFLOPS", "watts", "$/hour"), rows))
+    screen.print(table("", ("hardware", "GiB", "GB/s", "bf16 TFLOPS", "watts", "$/hour"), rows))
     for kind, known in names.items():
         screen.print(f"\n{kind}: {', '.join(known)}")
 
