@@ -28,7 +28,7 @@ _GROUP_CHUNK = 1024  # With rounded inputs each group is one addition.
 _SCALES = {"float8_e4m3fn": FLOAT8_FACTOR, "int8": 1.0, "int4": 1.0}
 _GROUPS = arithmetics.PLAIN[FLOAT32]._replace(name="int8 dot product in groups of 32")
 _COLUMN_BLOCK = 256
-_AHEAD = 1024  # Bytes along a panel that a lone strip prefetches.
+_AHEAD = 512  # Bytes along a panel that a lone strip prefetches.
 # Widening in registers is repeated for every strip. With more rows, a block is widened once into the cache.
 _MOST_ROWS_STREAMED = {
     "float32": 96,
