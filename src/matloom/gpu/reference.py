@@ -13,7 +13,7 @@ from matloom.formats.layout import take_panels
 from matloom.gpu.rules import tf32_allowed
 from matloom.sequence_shapes import attention_shape, with_heads
 
-_ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
+ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
     None: lambda sums: sums,
     "relu": torch.relu,
     "gelu": functional.gelu,
@@ -40,10 +40,10 @@ def linear(
     x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, activation: str | None, dtype: torch.dtype
 ) -> torch.Tensor:
     if x.dtype == w.dtype == dtype and (bias is None or bias.dtype == dtype):
-        return _ACTIVATIONS[activation](functional.linear(x, w, bias))
+        return ACTIVATIONS[activation](functional.linear(x, w, bias))
     wide = torch.float64 if torch.float64 in (x.dtype, w.dtype, dtype) else torch.float32
     sums = functional.linear(x.to(wide), w.to(wide), None if bias is None else bias.to(wide))
-    return _ACTIVATIONS[activation](sums).to(dtype)
+    return ACTIVATIONS[activation](sums).to(dtype)
 
 
 def unpack(format: str, parts: dict[str, Any]) -> torch.Tensor:

@@ -1,7 +1,5 @@
 """`matmul` and `linear` on tensors: torch's rules for dtypes, autocast and `out`, around our operators."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,21 +10,13 @@ from torch.nn import functional
 from matloom import shapes
 from matloom.cpu.kernels.convert import can_cast
 from matloom.formats import Weights
+from matloom.gpu.reference import ACTIVATIONS
 from matloom.torch.bridge import ELEMENTS, FLOAT8S, FLOATS, INTEGERS, autocast_dtype
 from matloom.torch.operators import is_plain, is_watched, needs_grad
 from matloom.torch.packed import PACKED_LINEAR, Packed, packed_call
 from matloom.torch.products import LINEAR, MATMUL, Call, layer_call, matmul_call, multiply
 from matloom.torch.shortcuts import keep, recall
 
-_ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
-    None: lambda sums: sums,
-    "relu": torch.relu,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "silu": functional.silu,
-    "sigmoid": torch.sigmoid,
-    "tanh": torch.tanh,
-}
 _NUMBERS = (*FLOATS, *INTEGERS)
 _ALL_FLOATS = (*FLOATS, *FLOAT8S)
 
@@ -181,7 +171,7 @@ def packed_linear(
     call = PACKED_LINEAR.entry(*tensors)
     if call is None or not _are_floats(x, bias):
         values = w.values().to(x.dtype if x.is_floating_point() else torch.float32)
-        result = _ACTIVATIONS[activation](functional.linear(x, values, bias))
+        result = ACTIVATIONS[activation](functional.linear(x, values, bias))
         return result if out_dtype is None else result.to(out_dtype)
     dtype = out_dtype or autocast_dtype(x) or x.dtype
     if call is not PACKED_LINEAR.compute:
@@ -224,7 +214,7 @@ def _fused(
         return packed_linear(x, Packed.of(w), bias, input_format, activation, dtype)
     if call := _layer_entry(x, w, bias, cast):
         return call(x, w, bias, activation, cast, dtype)
-    return _ACTIVATIONS[activation](functional.linear(x, w, bias)).to(dtype)
+    return ACTIVATIONS[activation](functional.linear(x, w, bias)).to(dtype)
 
 
 def _layer_entry(x: Tensor, w: Tensor, bias: Tensor | None, cast: torch.dtype | None) -> Call | None:
@@ -301,7 +291,7 @@ def linear(
     if x.is_floating_point() and (dtype not in FLOATS or (activation and needs_grad(x, live, bias))):
         # A gradient needs the sums from before the activation, and kernels do not round to float8.
         wide = torch.float64 if torch.float64 in (x.dtype, dtype) else torch.float32
-        result = _ACTIVATIONS[activation](_fused(x, w, bias, None, cast, wide, input_format)).to(dtype)
+        result = ACTIVATIONS[activation](_fused(x, w, bias, None, cast, wide, input_format)).to(dtype)
     else:
         result = _fused(x, w, bias, activation, cast, dtype, input_format)
     return result if out is None else _copied(result, out)
