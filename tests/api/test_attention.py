@@ -51,6 +51,14 @@ def test_every_target_is_right_and_stays_inside_its_operands(queries, keys, targ
             check(q, k, v, mask=guarded(normal(queries, keys - 1) > -1, at_end), causal=not at_end)
 
 
+@pytest.mark.parametrize("target", SHAPES)
+def test_decoding_in_bfloat16_puts_each_column_back_in_its_place(target):
+    k, v = (guarded(normal(2, 1100, width, dtype=bfloat16)) for width in (64, 192))
+    with using_target(target):
+        for heads, queries in ((2, 1), (10, 3)):
+            check(normal(heads, queries, 64), k, v, causal=True)
+
+
 @KINDS
 def test_the_bits_do_not_depend_on_the_threads(queries, keys):
     results = []

@@ -8,11 +8,13 @@ from matloom.cpu import host, native, paths, threads
 from matloom.cpu.attention_plan import Plan, Problem
 from matloom.cpu.kernels import arithmetic as arithmetics
 from matloom.cpu.kernels.attention import RUN, Settings, emit_attention
+from matloom.cpu.kernels.convert import BFLOAT16, FLOAT32
 from matloom.cpu.kernels.epilogue import Epilogue, Placement, emit_epilogue
 from matloom.cpu.kernels.readers import in_place
 from matloom.cpu.kernels.records import Rows
 from matloom.cpu.kernels.softmax import emit_softmax
 from matloom.cpu.kernels.tiles import Tiling, Walk, emit_tiles
+from matloom.cpu.kernels.unzipped import UNZIPPED, UnzippedColumns
 from matloom.cpu.matmul import LONG_CYCLES
 from matloom.cpu.plugs import (
     CYCLES_PER_THREAD,
@@ -30,7 +32,8 @@ from matloom.cpu.threads import Stage, Workers
 
 _STRIP = 12  # Rows whose scores stay in the first-level cache from one product to the next.
 _DECODING_ROWS = 16
-_VALUE_CHUNK = 32  # In decoding, the values that are finished before the next are read.
+_CHUNK_BYTES = 128  # In decoding, so much of each column of the values is finished before the rest is read.
+_UNZIPPED_WIDTH = 64  # Its multiples are whole tiles on every target.
 _SEGMENTED_ROWS = 96
 _SEGMENT_KEYS = 512  # At least.
 _ENOUGH_TASKS = 64
@@ -44,6 +47,11 @@ class Forward(Plan):
         self.workers, self.rows, self._run = workers, self.queries * self.shared, threads.runner()
         self.decodes = self.rows <= _DECODING_ROWS and all(
             each.strides[-1] == each.element.size for each in (problem.k, problem.v)
+        )
+        self.unzips = (
+            self.decodes
+            and (problem.k.element, problem.v.element, self.total) == (BFLOAT16, BFLOAT16, FLOAT32)
+            and self.width % _UNZIPPED_WIDTH == self.value_width % _UNZIPPED_WIDTH == 0
         )
         self._jobs: dict[int, tuple[bytes, int]] = {}
         self._settings, self._appendix, self._scratch = self._lay_out()
@@ -86,11 +94,16 @@ class Forward(Plan):
     def _in_place(self, queries: Rows, scores: Rows, totals: Rows) -> tuple[Kernel, Kernel]:
         """Multipliers that read keys and values once, in order, and ask for them ahead of time."""
         target, k, v = self.target, self.problem.k, self.problem.v
-        score = dots_in_order(target, self.plain, k, self.rows, queries.stride, scores.stride)
-        reader, depth = in_place(chain_to(v.element, self.total), self.plain), _VALUE_CHUNK
+        score = dots_in_order(
+            target, UNZIPPED if self.unzips else self.plain, k, self.rows, queries.stride, scores.stride
+        )
+        reader, depth = in_place(chain_to(v.element, self.total), self.plain), _CHUNK_BYTES // v.element.size
         shape = paths.tile_shape(target, self.rows)
-        while shape[1] > 1 and shape[1] * target.lanes(self.plain.word) > self.value_width:
+        lanes = target.lanes(self.plain.word)
+        while shape[1] > 1 and shape[1] * lanes > min(self.value_width, _UNZIPPED_WIDTH):
             shape = shape[0], shape[1] // 2
+        if self.unzips:
+            reader = UnzippedColumns(lanes)
         step = v.strides[-2]
         walk = Walk(
             scores.stride,
@@ -106,7 +119,7 @@ class Forward(Plan):
         )
         if step == self.value_width * v.element.size:
             # Between them the tiles ask for the next chunk from end to end, which memory serves fastest.
-            tile_bytes = shape[1] * target.lanes(self.plain.word) * v.element.size
+            tile_bytes = shape[1] * lanes * v.element.size
             walk = walk._replace(pace=tile_bytes, sweep=(depth - 1) * v.element.size)
         return score, Kernel(emit_tiles, (Tiling(self.plain, reader, *shape, streams="rows"),), walk)
 
@@ -153,4 +166,8 @@ class Forward(Plan):
         )
         plugs = [appendix.plug(kernel) for kernel in kernels]
         geometry = self.geometry(appendix, scratch, token_block, key_block, strip)
-        return Settings._make([geometry, 1, *plugs, queries, keys, values, scores, totals]), appendix, scratch
+        return (
+            Settings._make([geometry, 1, self.unzips, *plugs, queries, keys, values, scores, totals]),
+            appendix,
+            scratch,
+        )

@@ -97,6 +97,8 @@ def dots_in_order(
     height, columns = min(6, target.registers // 5), min(4, target.lanes(arithmetic.word))
     if rows == 1:
         height = 1
+    elif arithmetic.run > 1:
+        height = target.registers // 8  # Each row takes two registers more.
     elif height < min(rows, 4):
         height, columns = 4, 2  # Each strip of rows loads and widens the right operand anew.
     pace = ceil_divide(LINE * size, ceil_divide(rows, height))

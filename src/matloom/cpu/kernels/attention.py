@@ -15,6 +15,7 @@ from matloom.cpu.kernels.convert import Element
 from matloom.cpu.kernels.driver import Plug
 from matloom.cpu.kernels.records import Rows, Task
 from matloom.cpu.kernels.softmax import RowState, finite_peak, row_state, weight
+from matloom.cpu.kernels.unzipped import rearrange
 from matloom.cpu.targets import Target
 from matloom.cpu.threads import TASK
 from matloom.jit import I64, Builder, Operand, Pointer, Value
@@ -76,6 +77,7 @@ class Geometry(NamedTuple):
 class Settings(NamedTuple):
     geometry: Geometry
     segments: Any
+    unzips: Any  # Whether the queries and the totals are `unzipped`.
     pack_queries: Plug
     pack_keys: Plug  # Without the two of them, keys and values are read where they lie.
     pack_values: Plug
@@ -201,6 +203,7 @@ class _Forward(AttentionTask):
         self.pack_rows(
             settings.pack_queries, origins.q, self.head_strides.q, geometry.width, settings.queries
         )
+        self.rearrange(settings.queries, geometry.width, unzips=True)
         packs, scores = settings.pack_keys.function != 0, self.row(settings.scores)
         keys = code.select(packs, self.row(settings.keys).to(I64), origins.k)
         values = code.select(packs, self.row(settings.values).to(I64), origins.v)
@@ -226,6 +229,10 @@ class _Forward(AttentionTask):
                 self.call(
                     settings.mix, scores, values, 0, totals, height, 0, geometry.value_width, skipped, live, 1
                 )
+
+    def rearrange(self, buffer: Rows, width: Value, unzips: bool) -> None:
+        with self.code.when(self.settings.unzips != 0), self.code.loop(self.rows) as row:
+            rearrange(self.code, self.numbers(buffer, row), width, self.lanes, unzips=unzips)
 
     def partial(self, task: Value, row: Value) -> tuple[Pointer, Pointer]:
         """A row's totals, and its peak and mass."""
@@ -255,6 +262,7 @@ class _Forward(AttentionTask):
 
     def finish(self) -> None:
         code, geometry, settings = self.code, self.geometry, self.settings
+        self.rearrange(settings.totals, geometry.value_width, unzips=False)
         with code.loop(self.rows) as row:
             state, totals = self.state(row), self.numbers(settings.totals, row)
             is_empty = state.mass[0] == 0.0
