@@ -41,6 +41,18 @@ def test_each_sentence_is_computed_from_the_data(section, facts):
     assert found.figures and found.table.rows
 
 
+def test_a_gpus_roofs_are_told_apart_from_the_cpus():
+    gpu = Roof(threads=1, peaks={"float32": 5e13, "int8": 1e15}, bandwidth=3e12, device="cuda")
+    both, alone = (
+        kernels.roofline(dataclasses.replace(RESULTS, limits=[gpu, *others]))
+        for others in (RESULTS.limits, [])
+    )
+    tones = [key.tone for key in both.figures[0].legend if "kernels" not in key.name]
+    assert len(set(tones)) == len(tones) == 6
+    assert both.sentence.startswith("This machine peaks at 100 GFLOP/s")
+    assert alone.sentence.startswith("This machine’s GPU peaks at 50,000 GFLOP/s")
+
+
 def test_bars_are_as_long_as_their_values():
     widths = re.findall(r'<rect[^>]* width="([\d.]+)"', kernels.ladder(RESULTS).figures[0].desktop)
     assert [float(width) / float(widths[0]) for width in widths[:3]] == pytest.approx(

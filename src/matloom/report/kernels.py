@@ -95,18 +95,11 @@ def roofline(results: Results) -> Findings | None:
         return None
     roofs, lines = [], []
     for roof in list(widest.values())[:3]:
-        owner = "this machine" if roof.device == "cpu" else f"this machine's {roof.device}"
         for index, name in enumerate(_drawn_precisions(roof)):
-            peak, title = roof.peaks[name], f"{owner}, {name}"
-            roofs.append(
-                _roof_series(
-                    f"{title} (measured)",
-                    peak,
-                    roof.bandwidth,
-                    "2" if "int" in name else "3" if index else "1",
-                    True,
-                )
-            )
+            peak, title = roof.peaks[name], f"this {_owner(roof)}, {name}"
+            # The CPU's roofs take the colours of the kernels under them.
+            tone = "67"[index] if roof.device != "cpu" else "2" if "int" in name else "13"[index]
+            roofs.append(_roof_series(f"{title} (measured)", peak, roof.bandwidth, tone, True))
             lines.append(_roof_line(title, "measured", peak, roof.bandwidth))
     devices = [dataclasses.replace(find_device(name)[0], name=name) for name in _COMPARED_DEVICES]
     for device, tone in zip(devices, "45", strict=True):
@@ -145,11 +138,11 @@ def roofline(results: Results) -> Findings | None:
         ]
         for row in kernels
     ]
-    own = next(iter(widest.values()))
+    own = widest.get("cpu") or next(iter(widest.values()))
     precision = _drawn_precisions(own)[0]
     peak, rival = own.peaks[precision], devices[0]
     sentence = (
-        f"This machine peaks at {_speed(peak)} in {precision} "
+        f"This {_owner(own)} peaks at {_speed(peak)} in {precision} "
         f"and reads {text.figure(own.bandwidth / 1e9)} GB/s, "
         f"so a kernel must do {text.figure(peak / own.bandwidth)} operations on each byte to keep it busy. "
         f"By its data sheet, one {rival.name} has {text.times(rival.peak('bfloat16') / peak)} that "
@@ -161,6 +154,10 @@ def roofline(results: Results) -> Findings | None:
     )
     headers = ["limit or kernel", "source", "GFLOP/s", "GB/s", "operations per byte"]
     return Findings(sentence, [figure], text.Table("", headers, lines, text_columns=2))
+
+
+def _owner(roof: Roof) -> str:
+    return "machine" if roof.device == "cpu" else "machine’s GPU"
 
 
 def _drawn_precisions(roof: Roof) -> list[str]:
