@@ -12,6 +12,7 @@ from support.results import made_up_results
 from matloom.bench.results import Roof
 from matloom.report import kernels, parallelism
 from matloom.report.page import render
+from matloom.report.plan import plan_findings
 
 RESULTS = made_up_results()
 SECTIONS = (
@@ -51,6 +52,11 @@ def test_a_gpus_roofs_are_told_apart_from_the_cpus():
     assert len(set(tones)) == len(tones) == 6
     assert both.sentence.startswith("This machine peaks at 100 GFLOP/s")
     assert alone.sentence.startswith("This machine’s GPU peaks at 50,000 GFLOP/s")
+
+
+def test_an_encoders_plan_has_no_output_tokens_and_a_cost_below_a_cent():
+    sentence = plan_findings("bert-base-uncased").sentence
+    assert "to read a prompt of 512 tokens." in sentence and re.search(r"\$0\.00+[1-9]", sentence)
 
 
 def test_bars_are_as_long_as_their_values():

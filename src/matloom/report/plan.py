@@ -17,9 +17,11 @@ def plan_findings(model: str) -> Findings:
     whole, plans = plan(model, _YARDSTICK, count=1), rank_hardware(model)
     devices = catalogue()
     by_device = {each.hardware: each for each in plans}
+    prompt = f"a prompt of {whole.prompt} tokens"
+    work = f"answer {prompt} with {whole.generate} more" if whole.generate else f"read {prompt}"
     sentence = (
-        f"{whole.model} needs {_gibibytes(whole.memory.total)} in {whole.precision} to answer a prompt of "
-        f"{whole.prompt} tokens with {whole.generate} more. One device is enough for "
+        f"{whole.model} needs {_gibibytes(whole.memory.total)} in {whole.precision} to {work}. "
+        "One device is enough for "
         f"{sum(each.count == 1 for each in plans)} of the {len(devices)} kinds in the catalogue."
     )
     figures = [_memory_figure(whole, list(devices.values()), by_device)]
@@ -65,7 +67,9 @@ def _name(each: Plan) -> str:
 
 
 def _cost(each: Plan) -> str:
-    return "" if each.usd_per_million_tokens is None else f"${each.usd_per_million_tokens:,.2f}"
+    if (dollars := each.usd_per_million_tokens) is None:
+        return ""
+    return f"${dollars:,.2f}" if dollars >= 0.1 else f"${text.figure(dollars)}"
 
 
 def _memory_figure(whole: Plan, devices: list[Device], plans: dict[str, Plan]) -> Figure:
