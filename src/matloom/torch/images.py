@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from matloom import image_shapes, shapes
+from matloom.gpu.reference import ACTIVATIONS
 from matloom.torch.aten import LAYER_DTYPES
 from matloom.torch.bridge import FLOATS, autocast_dtype
 from matloom.torch.convolution import CONV2D, POOL2D, flat
-from matloom.torch.functional import _ACTIVATIONS
 from matloom.torch.operators import needs_grad
 from matloom.torch.registry import Swap
 
@@ -54,11 +54,11 @@ def conv2d(
     if call is None:
         w, bias = w.to(x.dtype), None if bias is None else bias.to(x.dtype)
         padding = sliding.before if sliding.before == sliding.after else padding
-        return _ACTIVATIONS[activation](
+        return ACTIVATIONS[activation](
             functional.conv2d(x, w, bias, sliding.stride, padding, sliding.dilation, groups)
         )
     if activation is not None and needs_grad(x, w, bias):  # That needs the sums from before the activation.
-        return _ACTIVATIONS[activation](_batched(call, x, w, bias, flat(sliding), int(groups), None))
+        return ACTIVATIONS[activation](_batched(call, x, w, bias, flat(sliding), int(groups), None))
     return _batched(call, x, w, bias, flat(sliding), int(groups), activation)
 
 
