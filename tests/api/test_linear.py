@@ -143,6 +143,7 @@ def test_awkward_weights_and_inputs(format):
         ({"x": normal(2, 5)}, ValueError, r"\(2, 5\) and \(3, 4\)"),
         ({"x": np.float32(1)}, ValueError, r"\(\)"),
         ({"x": np.ones((2, 4), int)}, TypeError, "x must have a float dtype.*int64"),
+        ({"x": np.ma.masked_less(normal(2, 4), 0)}, TypeError, "mask"),
         ({"bias": normal(4)}, ValueError, r"\(3,\), not \(4,\)"),
         ({"out": normal(3, 2)}, ValueError, r"\(3, 2\)"),
         ({"out": normal(2, 3), "out_dtype": np.float16}, TypeError, "float16.*float32"),

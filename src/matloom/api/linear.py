@@ -50,6 +50,8 @@ def linear(
     ):
         if is_tensor(x) or is_tensor(w) or is_tensor(bias) or is_tensor(out):
             return torch_side().linear(x, w, bias, activation, out, out_dtype, input_format)
+        if any(isinstance(each, np.ma.MaskedArray) for each in (x, w, bias)):
+            raise TypeError("linear: a masked array's mask would be lost; fill it first, as with x.filled(0)")
         x, w, bias = (
             np.asarray(x),
             w if is_packed else np.asarray(w),

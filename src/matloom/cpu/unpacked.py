@@ -19,6 +19,11 @@ _SHORT_ROW_BYTES = 2048
 _LONGEST_ROW_BYTES = 64 << 10  # In a block. Every thread may pack a copy.
 
 
+def _needs_no_prefetch(product: Product, run_bytes: int) -> bool:
+    """One row against wide numbers is so little work that the loads themselves run far enough ahead."""
+    return product.rows == 1 and product.right.element.size >= 4 and run_bytes > _SHORT_ROW_BYTES
+
+
 def _skinny_walk(product: Product, walk: Walk, span: int) -> tuple[Walk, bool]:
     """A few of the right operand's rows at a time, from end to end, is the order in which memory is fastest.
 
@@ -29,10 +34,11 @@ def _skinny_walk(product: Product, walk: Walk, span: int) -> tuple[Walk, bool]:
         product.columns * product.right.element.size,
         product.rows <= 2,
     )
-    depth = 8 if is_low and crowding(pitch) >= 8 else 16 if is_low or crowding(pitch) >= 4 else 32
+    depth = 32 if not is_low else 8 if crowding(pitch) >= 8 and product.right.element.size >= 4 else 16
     is_short = row_bytes <= _SHORT_ROW_BYTES
     # The processor's own prefetcher follows long rows in its caches well enough.
     is_far = product.depth * row_bytes > (cached_bytes() if is_low and not is_short else host.caches().l2)
+    is_far &= not _needs_no_prefetch(product, row_bytes)
     return walk._replace(
         span=span, chunk=depth, ahead=depth * pitch if is_short else 4 * LINE, pace=pitch
     ), is_far
@@ -96,7 +102,7 @@ def along_depth(target: Target, product: Product, arithmetic: Arithmetic) -> Pat
     depth = even_block(product.depth, max(chunk, row_bytes // arithmetic.left.size), LINE)
     walk = Walk(0, 0, product.right.column, 0, 0, 0, even_block(depth, chunk, LINE))
     total_bytes = product.depth * product.columns * size
-    if product.items * total_bytes > cached_bytes():
+    if product.items * total_bytes > cached_bytes() and not _needs_no_prefetch(product, product.depth * size):
         walk = walk._replace(
             ahead=walk.chunk * size, pace=ceil_divide(LINE * size, ceil_divide(block_rows, rows))
         )
