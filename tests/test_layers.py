@@ -19,8 +19,6 @@ TOP_DOWN = [
     "gpu",
     "cpu",
     "formats",
-    "image_shapes",
-    "sequence_shapes",
     "shapes",
     "jit",
 ]
@@ -37,7 +35,7 @@ def imported_packages(file):
 
 @pytest.mark.parametrize("layer", TOP_DOWN)
 def test_a_package_imports_only_from_those_below_it(layer):
-    files = [*(SOURCE / layer).rglob("*.py"), *SOURCE.glob(f"{layer}.py")]
+    files = list((SOURCE / layer).rglob("*.py"))
     above = set(TOP_DOWN[: TOP_DOWN.index(layer)])
     assert files
     assert [(file.name, name) for file in files for name in imported_packages(file) if name in above] == []

@@ -11,7 +11,7 @@ from matloom.cpu.attention import Forward
 from matloom.cpu.attention_plan import Problem, cache_key, mask_key
 from matloom.cpu.memo import memo, remember
 from matloom.formats.tensors import is_tensor
-from matloom.sequence_shapes import attention_scale, attention_shape
+from matloom.shapes.sequences import attention_scale, attention_shape
 
 _calls = memo()
 

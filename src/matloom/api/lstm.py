@@ -10,7 +10,7 @@ from matloom.cpu.lstm import Forward, Problem
 from matloom.cpu.memo import memo, remember
 from matloom.formats import Weights
 from matloom.formats.tensors import is_tensor
-from matloom.sequence_shapes import lstm_shape, lstm_state
+from matloom.shapes.sequences import lstm_shape, lstm_state
 
 _calls = memo()
 

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from matloom.cpu import host, native, paths, threads
+from matloom.cpu import host, native, threads
 from matloom.cpu.attention_plan import Plan, Problem
+from matloom.cpu.blocked import CHUNK, WHOLE, tile_shape
 from matloom.cpu.kernels import arithmetic as arithmetics
 from matloom.cpu.kernels.attention import RUN, Settings, emit_attention
 from matloom.cpu.kernels.convert import BFLOAT16, FLOAT32
@@ -18,7 +19,6 @@ from matloom.cpu.kernels.unzipped import UNZIPPED, UnzippedColumns
 from matloom.cpu.matmul import LONG_CYCLES
 from matloom.cpu.plugs import (
     CYCLES_PER_THREAD,
-    WHOLE,
     Appendix,
     Scratch,
     chain_to,
@@ -26,9 +26,10 @@ from matloom.cpu.plugs import (
     has_adjacent_columns,
     row_packer,
 )
-from matloom.cpu.schedule import Kernel, ceil_divide, even_block, round_up
+from matloom.cpu.schedule import Kernel, even_block, round_up
 from matloom.cpu.targets import Target, current
 from matloom.cpu.threads import Stage, Workers
+from matloom.formats.layout import ceil_divide
 
 _STRIP = 12  # Rows whose scores stay in the first-level cache from one product to the next.
 _DECODING_ROWS = 16
@@ -98,7 +99,7 @@ class Forward(Plan):
             target, UNZIPPED if self.unzips else self.plain, k, self.rows, queries.stride, scores.stride
         )
         reader, depth = in_place(chain_to(v.element, self.total), self.plain), _CHUNK_BYTES // v.element.size
-        shape = paths.tile_shape(target, self.rows)
+        shape = tile_shape(target, self.rows)
         lanes = target.lanes(self.plain.word)
         while shape[1] > 1 and shape[1] * lanes > min(self.value_width, _UNZIPPED_WIDTH):
             shape = shape[0], shape[1] // 2
@@ -128,13 +129,13 @@ class Forward(Plan):
         appendix, scratch = Appendix(self.target, Settings), Scratch(self.total.size)
         token_block, arithmetic = self._token_block(), self.plain
         if self.decodes:
-            strip, key_block = self.rows, paths.CHUNK
+            strip, key_block = self.rows, CHUNK
         else:
             # Packed keys and values take at most half of the second-level cache.
             room = host.caches().l2 // 2 // self.row_bytes
             strip, key_block = (
                 _STRIP,
-                min(max(room - room % 64, 128), paths.CHUNK),
+                min(max(room - room % 64, 128), CHUNK),
             )
             if self.total.size == 4:
                 arithmetic = arithmetics.densest(self.target, q.element, k.element, self.total)

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from matloom.cpu import native, paths, threads
+from matloom.cpu import native, threads
 from matloom.cpu.attention_plan import Plan, Problem
+from matloom.cpu.blocked import CHUNK, ROW_BLOCK, WHOLE, tile_shape
 from matloom.cpu.kernels.access import LINE
 from matloom.cpu.kernels.attention_gradient import Settings, emit_attention_gradient
 from matloom.cpu.kernels.readers import Words
@@ -11,10 +12,11 @@ from matloom.cpu.kernels.records import Rows
 from matloom.cpu.kernels.softmax import emit_softmax_gradient
 from matloom.cpu.kernels.tiles import Tiling, Walk, emit_tiles
 from matloom.cpu.matmul import LONG_CYCLES
-from matloom.cpu.plugs import CYCLES_PER_THREAD, WHOLE, Appendix, Scratch, row_packer
-from matloom.cpu.schedule import Kernel, ceil_divide, even_block
+from matloom.cpu.plugs import CYCLES_PER_THREAD, Appendix, Scratch, row_packer
+from matloom.cpu.schedule import Kernel, even_block
 from matloom.cpu.targets import Target, current
 from matloom.cpu.threads import Stage, Workers
+from matloom.formats.layout import ceil_divide
 
 _STRIP = 48  # Rows, which are the depth of the products that give the keys' and values' gradients.
 _KEY_BLOCK = 128
@@ -57,9 +59,9 @@ class Backward(Plan):
 
     def _transposed_tiles(self, left: Rows, right: Rows, columns: int) -> Kernel:
         """`left`'s columns meet `right`'s rows as they lie."""
-        size, shape = self.total.size, paths.tile_shape(self.target, paths.ROW_BLOCK)
+        size, shape = self.total.size, tile_shape(self.target, ROW_BLOCK)
         tiling = Tiling(self.plain, Words(self.plain.word), *shape, is_left_transposed=True)
-        walk = Walk(size, columns * size, LINE, right.stride, 0, WHOLE, paths.CHUNK, left_step=left.stride)
+        walk = Walk(size, columns * size, LINE, right.stride, 0, WHOLE, CHUNK, left_step=left.stride)
         return Kernel(emit_tiles, (tiling,), walk)
 
     def _parts(

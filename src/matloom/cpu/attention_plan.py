@@ -9,7 +9,7 @@ from collections.abc import Hashable, Sequence
 from math import gcd, prod
 from typing import Any, NamedTuple
 
-from matloom.cpu import paths
+from matloom.cpu.blocked import CHUNK, ROW_BLOCK, WHOLE, tile_shape
 from matloom.cpu.kernels import arithmetic as arithmetics
 from matloom.cpu.kernels.access import LINE
 from matloom.cpu.kernels.arithmetic import Arithmetic
@@ -19,7 +19,7 @@ from matloom.cpu.kernels.readers import Words
 from matloom.cpu.kernels.records import Rows
 from matloom.cpu.kernels.softmax import RowState, Softmax, StripSettings, emit_reach
 from matloom.cpu.kernels.tiles import Tiling, Walk, emit_tiles
-from matloom.cpu.plugs import WHOLE, Appendix, Scratch, chain_to, has_adjacent_columns, total_of
+from matloom.cpu.plugs import Appendix, Scratch, chain_to, has_adjacent_columns, total_of
 from matloom.cpu.product import Layout
 from matloom.cpu.schedule import Kernel
 from matloom.cpu.targets import Target
@@ -67,7 +67,7 @@ class Plan:
             self.items * (self.queries * self.shared + 4) * (self.width + self.value_width + 32) / 12
         )
         self.row_bytes = max(self.width + self.value_width, 1) * self.total.size
-        self.block_rows = max(min(_BLOCK_ROWS, _BLOCK_BYTES // self.row_bytes), paths.ROW_BLOCK)
+        self.block_rows = max(min(_BLOCK_ROWS, _BLOCK_BYTES // self.row_bytes), ROW_BLOCK)
         self.mask_gap = mask.broadcast_strides(1)[-1] if mask else 0
         adjacent = not mask or self.mask_gap == mask.element.size
         self.softmax = Softmax(self.total, mask and mask.element, adjacent)
@@ -131,6 +131,6 @@ class Plan:
         return Kernel(emit_packer, (spec,), Strides(layout.strides[-1], layout.strides[-2]))
 
     def tiles(self, arithmetic: Arithmetic, left: Rows, panels: Rows, sums_stride: int) -> Kernel:
-        tiling = Tiling(arithmetic, Words(arithmetic.word), *paths.tile_shape(self.target, paths.ROW_BLOCK))
-        walk = Walk(left.stride, sums_stride, panels.stride, LINE, 0, WHOLE, paths.CHUNK * arithmetic.run)
+        tiling = Tiling(arithmetic, Words(arithmetic.word), *tile_shape(self.target, ROW_BLOCK))
+        walk = Walk(left.stride, sums_stride, panels.stride, LINE, 0, WHOLE, CHUNK * arithmetic.run)
         return Kernel(emit_tiles, (tiling,), walk)

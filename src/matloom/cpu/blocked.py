@@ -12,8 +12,9 @@ from matloom.cpu.kernels.packing import Packing, Strides, emit_packer
 from matloom.cpu.kernels.readers import Words, is_ready
 from matloom.cpu.kernels.tiles import Tiling, Walk, emit_tiles
 from matloom.cpu.product import Matrix, Product
-from matloom.cpu.schedule import OVERRUN, Cycles, Kernel, Path, ceil_divide, even_block, odd_lines, round_up
+from matloom.cpu.schedule import OVERRUN, Cycles, Kernel, Path, even_block, odd_lines, round_up
 from matloom.cpu.targets import Target
+from matloom.formats.layout import ceil_divide
 
 CHUNK = 256  # Words summed in registers before they join the total: longer runs lose accuracy.
 ROW_BLOCK = 48  # Whole tiles, and whole vectors of rows, on every target.

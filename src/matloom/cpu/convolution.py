@@ -19,7 +19,7 @@ from matloom.cpu.schedule import Schedule
 from matloom.cpu.targets import Target, current
 from matloom.cpu.threads import Stage, Workers
 from matloom.cpu.winograd import Winograd
-from matloom.image_shapes import Pair, Sliding
+from matloom.shapes.images import Pair, Sliding
 
 # A job's operands are (w, x, out, bias, x, w, out, bias, workspace): a stage starts at the order it needs.
 _W_FIRST, _X_FIRST = 0, 4

@@ -3,8 +3,9 @@
 from matloom.cpu import host
 from matloom.cpu.kernels.packing import Packing
 from matloom.cpu.product import Product
-from matloom.cpu.schedule import Cycles, Path, ceil_divide, round_up, sums_go_to_out
+from matloom.cpu.schedule import Cycles, Path, round_up, sums_go_to_out
 from matloom.cpu.targets import Target
+from matloom.formats.layout import ceil_divide
 
 LATENCY = 4.5  # From one multiply-add to the next that needs its result.
 

@@ -8,9 +8,10 @@ from matloom.cpu.kernels.convert import FLOAT32, FLOAT64, Element
 from matloom.cpu.kernels.digits import Digit
 from matloom.cpu.kernels.gather import Frame
 from matloom.cpu.product import Layout, Matrix
-from matloom.cpu.schedule import OVERRUN, ceil_divide
+from matloom.cpu.schedule import OVERRUN
 from matloom.cpu.views import Finish, View, count_of, extent
-from matloom.image_shapes import MOST_SIDE, Sliding
+from matloom.formats.layout import ceil_divide
+from matloom.shapes.images import MOST_SIDE, Sliding
 
 
 class Images(NamedTuple):

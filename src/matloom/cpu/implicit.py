@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 
-from matloom.cpu import paths
+from matloom.cpu import blocked, paths
+from matloom.cpu.blocked import depth_block, packed_path, with_left
+from matloom.cpu.costs import with_output
 from matloom.cpu.images import Convolution
 from matloom.cpu.kernels import arithmetic as arithmetics
 from matloom.cpu.kernels.convert import BFLOAT16
@@ -21,16 +23,14 @@ def _blocked(target: Target, product: Product, left: View, right: View, out: Vie
     in_pairs = elements == {BFLOAT16} and product.depth % 2 == 0 and target.has("bfloat_dot")
     arithmetic = arithmetics.BFLOAT_PAIRS if in_pairs else arithmetics.plain(total)
     if right.matrix:
-        packer = paths.packer(
+        packer = blocked.packer(
             target, right.matrix, product.columns, product.depth, total, arithmetic, is_right=True
         )
     else:
         packer = gatherer(target, right, total, is_right=True, in_pairs=in_pairs)
-    path = paths.packed_path(
-        target, product, arithmetic, *packer, paths.depth_block(product.depth, arithmetic)
-    )
+    path = packed_path(target, product, arithmetic, *packer, depth_block(product.depth, arithmetic))
     if left.matrix:
-        path = paths.with_left(path, target, product)
+        path = with_left(path, target, product)
     else:
         kernel, cycles = gatherer(target, left, total, is_right=False, in_pairs=in_pairs)
         row_bytes = odd_lines(round_up(path.block[1], OVERRUN) * arithmetic.left.size)
@@ -38,7 +38,7 @@ def _blocked(target: Target, product: Product, left: View, right: View, out: Vie
             pack_left=kernel, left_row_bytes=row_bytes, cycles=path.cycles._replace(left=cycles)
         )
     if out.matrix and out.matrix.column == out.element.size:
-        return paths.with_output(path, target, product)
+        return with_output(path, target, product)
     kernel, cycles = scatterer(target, out, Finish(total, product.bias, product.activation))
     return path._replace(finish=kernel, cycles=path.cycles._replace(multiply=path.cycles.multiply + cycles))
 

@@ -7,7 +7,9 @@ Tiles, blocks and widening differ with the batch, but none of them changes a bit
 from collections.abc import Callable
 from typing import Any
 
-from matloom.cpu import host, paths, threads
+from matloom.cpu import host, threads
+from matloom.cpu.blocked import packed_path, tile_shape, with_left
+from matloom.cpu.costs import tile_cycles, with_output
 from matloom.cpu.kernels import arithmetic as arithmetics
 from matloom.cpu.kernels.convert import BFLOAT16, FLOAT32, FLOAT64
 from matloom.cpu.kernels.driver import Axis
@@ -18,10 +20,11 @@ from matloom.cpu.kernels.tiles import Tiling, Walk, emit_tiles
 from matloom.cpu.kernels.weights import FLOAT8_FACTOR, READERS, Groups, PanelStrides, emit_widener
 from matloom.cpu.matmul import LONG_CYCLES
 from matloom.cpu.product import Layout, Matrix, Product, merge_axes
-from matloom.cpu.schedule import Cycles, Kernel, Path, Schedule, ceil_divide, even_block, odd_lines
+from matloom.cpu.schedule import Cycles, Kernel, Path, Schedule, even_block, odd_lines
 from matloom.cpu.targets import Target, current
 from matloom.cpu.threads import Workers
 from matloom.formats import GROUP_SIZE, PANEL_ROWS
+from matloom.formats.layout import ceil_divide
 
 _CHUNK = 256
 _GROUP_CHUNK = 1024  # With rounded inputs each group is one addition.
@@ -70,9 +73,7 @@ def _streamed(
             turn=span // PANEL_ROWS * strides.codes,
         )
     shape = (tiling.rows, tiling.vectors)
-    multiply = effort * paths.tile_cycles(
-        product.rows, product.depth, ceil_divide(product.columns, lanes), shape
-    )
+    multiply = effort * tile_cycles(product.rows, product.depth, ceil_divide(product.columns, lanes), shape)
     cycles = Cycles(multiply, 0, strides.codes * ceil_divide(product.columns, PANEL_ROWS) / 8)
     kernel, block = Kernel(emit_tiles, (tiling,), walk), (rows, depth, _COLUMN_BLOCK)
     return Path("weights", tiling.arithmetic, kernel, (tiling.rows, span), block, cycles, most_rows=rows)
@@ -96,12 +97,12 @@ def _rounded(target: Target, product: Product, format: str, reader: Groups) -> P
 
 def _exact(target: Target, product: Product, format: str) -> Path:
     reader, arithmetic = READERS[format], arithmetics.plain(product.loop)
-    shape = paths.tile_shape(target, product.rows)
+    shape = tile_shape(target, product.rows)
     if format == "bfloat16" and product.left.element == BFLOAT16 and target.has("bfloat_dot"):
         tiling = Tiling(
             arithmetics.BFLOAT_PAIRS, Words(arithmetics.BFLOAT_PAIRS.word), *shape, streams="panels"
         )
-        return paths.with_left(_streamed(target, product, format, tiling, 2 * _CHUNK, 0.5), target, product)
+        return with_left(_streamed(target, product, format, tiling, 2 * _CHUNK, 0.5), target, product)
     if product.loop == FLOAT32 and product.rows <= _MOST_ROWS_STREAMED[format]:
         tiling = Tiling(
             arithmetic,
@@ -112,10 +113,8 @@ def _exact(target: Target, product: Product, format: str) -> Path:
         path = _streamed(target, product, format, tiling, _CHUNK, 1)
     else:
         widener = Kernel(emit_widener, (reader, arithmetic.word), _panel_strides(format, product.depth))
-        path = paths.packed_path(
-            target, product, arithmetic, widener, product.depth * product.columns / 3, _CHUNK
-        )
-    return paths.with_left(path, target, product)
+        path = packed_path(target, product, arithmetic, widener, product.depth * product.columns / 3, _CHUNK)
+    return with_left(path, target, product)
 
 
 def schedule(target: Target, product: Product, format: str, rounds: bool, count: int) -> Schedule:
@@ -124,9 +123,7 @@ def schedule(target: Target, product: Product, format: str, rounds: bool, count:
         path = _rounded(target, product._replace(loop=FLOAT32), format, reader)
     else:
         path = _exact(target, product, format)
-    return Schedule(
-        product, paths.with_output(path._replace(scale=_SCALES.get(format)), target, product), count
-    )
+    return Schedule(product, with_output(path._replace(scale=_SCALES.get(format)), target, product), count)
 
 
 def product_of(x: Layout, out: Layout, bias: Layout | None, activation: str | None) -> Product:

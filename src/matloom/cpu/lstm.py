@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from matloom.cpu import host, native, paths, threads
+from matloom.cpu import blocked, host, native, paths, threads
+from matloom.cpu.blocked import WHOLE, depth_block, tile_shape
 from matloom.cpu.kernels import arithmetic as arithmetics
 from matloom.cpu.kernels import driver
 from matloom.cpu.kernels.access import LINE
@@ -23,11 +24,12 @@ from matloom.cpu.kernels.lstm import (
 from matloom.cpu.kernels.readers import Words
 from matloom.cpu.kernels.tiles import Tiling, Walk, emit_tiles
 from matloom.cpu.matmul import LONG_CYCLES
-from matloom.cpu.plugs import CYCLES_PER_THREAD, WHOLE, Appendix, dots_in_order, row_packer, total_of
+from matloom.cpu.plugs import CYCLES_PER_THREAD, Appendix, dots_in_order, row_packer, total_of
 from matloom.cpu.product import Layout, Matrix, dense_layer
-from matloom.cpu.schedule import OVERRUN, Kernel, Schedule, ceil_divide, even_block, odd_lines, round_up
+from matloom.cpu.schedule import OVERRUN, Kernel, Schedule, even_block, odd_lines, round_up
 from matloom.cpu.targets import Target, current
 from matloom.cpu.threads import Stage, Workers
+from matloom.formats.layout import ceil_divide
 
 _WIDEST_SLAB = 64
 _MOST_ROWS = 96
@@ -86,14 +88,14 @@ class _Plan:
     ) -> tuple[Kernel, Kernel]:
         """The packer and the multiplier. The weights' columns are the depth; `strides` are left's and sums'."""
         target, word, depth = self.target, self.arithmetic.word, GATES // columns_per_unit * self.hidden
-        (height, vectors), lanes = paths.tile_shape(target, self.batch), target.lanes(word)
+        (height, vectors), lanes = tile_shape(target, self.batch), target.lanes(word)
         while vectors > 1 and vectors * lanes > min(_WIDEST_SLAB, self.hidden):
             vectors //= 2
         self.cut(max(vectors * lanes, OVERRUN), workers)
         self.panel_stride = odd_lines(round_up(depth, OVERRUN) * LINE)
         panels = self.slab * word.size // LINE
         self.panel_bytes = columns_per_unit * ceil_divide(self.hidden, self.slab) * panels * self.panel_stride
-        chunk = paths.depth_block(depth, self.arithmetic)
+        chunk = depth_block(depth, self.arithmetic)
         walk = Walk(
             *strides,
             self.panel_stride,
@@ -107,7 +109,7 @@ class _Plan:
             lead, turn = chunk * LINE // strips, panels * self.panel_stride
             walk = walk._replace(ahead=chunk * LINE, lead=lead, pace=ceil_divide(LINE, strips), turn=turn)
         tiling = Tiling(self.arithmetic, Words(word), height, vectors, "panels" if strips > 1 else None)
-        pack, _ = paths.packer(
+        pack, _ = blocked.packer(
             target, weights, self.hidden, depth, self.total, self.arithmetic, is_right=True
         )
         return pack, Kernel(emit_tiles, (tiling,), walk)

@@ -10,9 +10,10 @@ from matloom.cpu import integers, paths, threads
 from matloom.cpu.kernels.dots import emit_dots
 from matloom.cpu.kernels.driver import Operands
 from matloom.cpu.product import Layout, Matrix, Product, merge_axes
-from matloom.cpu.schedule import Path, Schedule, ceil_divide, even_share
+from matloom.cpu.schedule import Path, Schedule, even_share
 from matloom.cpu.targets import Target, current
 from matloom.cpu.threads import Workers
+from matloom.formats.layout import ceil_divide
 
 LONG_CYCLES = 30_000  # Shorter calls keep the GIL: getting it back can take longer than they do.
 

@@ -3,16 +3,7 @@
 from collections.abc import Iterator
 
 from matloom.cpu import blocked, unpacked
-from matloom.cpu.blocked import (  # noqa: F401
-    CHUNK,
-    ROW_BLOCK,
-    depth_block,
-    packed_path,
-    packer,
-    tile_shape,
-    with_left,
-)  # TEMP
-from matloom.cpu.costs import fetch_cycles, tile_cycles, with_output  # noqa: F401
+from matloom.cpu.costs import with_output
 from matloom.cpu.kernels.arithmetic import LOGIC, PAIRS, densest
 from matloom.cpu.product import Product
 from matloom.cpu.schedule import Path
@@ -37,7 +28,7 @@ def _ways(target: Target, product: Product) -> Iterator[Path | None]:
 
 def candidates(target: Target, product: Product) -> list[Path]:
     paths = filter(None, _ways(target, product))
-    return [with_output(with_left(path, target, product), target, product) for path in paths]
+    return [with_output(blocked.with_left(path, target, product), target, product) for path in paths]
 
 
 def choose(target: Target, product: Product) -> tuple[Product, Path]:

@@ -7,16 +7,15 @@ from matloom.cpu.kernels.access import LINE
 from matloom.cpu.kernels.arithmetic import Arithmetic
 from matloom.cpu.kernels.convert import FLOAT32, FLOAT64, Element
 from matloom.cpu.kernels.dots import Dots, emit_dots
-from matloom.cpu.kernels.driver import Plug
 from matloom.cpu.kernels.packing import Packing, Strides, emit_packer
-from matloom.cpu.kernels.records import Rows, words_in
+from matloom.cpu.kernels.records import Plug, Rows, words_in
 from matloom.cpu.kernels.tiles import Walk
 from matloom.cpu.product import Layout
-from matloom.cpu.schedule import OVERRUN, Kernel, ceil_divide, odd_lines, round_up
+from matloom.cpu.schedule import OVERRUN, Kernel, odd_lines, round_up
 from matloom.cpu.targets import Target
+from matloom.formats.layout import ceil_divide
 
 CYCLES_PER_THREAD = 10_000  # Less work than this does not repay waking a thread.
-WHOLE = 1 << 40  # A span of columns that has them all.
 
 _DOT_CHUNK = 1024
 _DOTS_AHEAD = 4096  # Bytes.

@@ -7,19 +7,21 @@ from typing import Any, Literal, NamedTuple
 from matloom.cpu import native
 from matloom.cpu.kernels.access import LINE
 from matloom.cpu.kernels.arithmetic import Arithmetic
-from matloom.cpu.kernels.driver import Axis, Buffer, Cut, Plug, Settings, emit_driver
+from matloom.cpu.kernels.driver import Axis, Buffer, Cut, Settings, emit_driver
 from matloom.cpu.kernels.epilogue import Epilogue, Placement, emit_epilogue
+from matloom.cpu.kernels.records import Plug, words_in
 from matloom.cpu.kernels.tiles import Walk
 from matloom.cpu.product import Product
 from matloom.cpu.targets import PORTABLE, Target
 from matloom.cpu.threads import Stage
+from matloom.formats.layout import ceil_divide
 
 OVERRUN = 16  # Packers write up to a multiple of this many rows, columns and words.
 
 _CYCLES_PER_THREAD = 10_000  # Less work than this does not repay waking a thread.
 _CYCLES_PER_TASK = 600
 _SCRATCH_BYTES, _SCRATCH_BYTES_PER_THREAD = 32 << 20, 6 << 20
-_SETTINGS_WORDS = sum(1 if kind is Any else len(kind._fields) for kind in Settings.__annotations__.values())
+_SETTINGS_WORDS = words_in(Settings)
 
 
 class Kernel(NamedTuple):
@@ -57,10 +59,6 @@ class Path(NamedTuple):
         None  # If set, `out` is a stack of partial sums, one for each share of the depth.
     )
     finish: Kernel | None = None  # In place of the epilogue. The schedule fills in its first setting.
-
-
-def ceil_divide(count: int, size: int) -> int:
-    return -(-count // size)
 
 
 def round_up(count: int, unit: int) -> int:

@@ -10,8 +10,9 @@ from matloom.cpu.kernels.outer import emit_outer
 from matloom.cpu.kernels.readers import Words, in_place, is_ready
 from matloom.cpu.kernels.tiles import Tiling, Walk, emit_tiles
 from matloom.cpu.product import Product
-from matloom.cpu.schedule import OVERRUN, Cycles, Kernel, Path, ceil_divide, even_block
+from matloom.cpu.schedule import OVERRUN, Cycles, Kernel, Path, even_block
 from matloom.cpu.targets import Target
+from matloom.formats.layout import ceil_divide
 
 FEW_ROWS = 32
 

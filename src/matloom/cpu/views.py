@@ -4,16 +4,18 @@ from collections.abc import Iterable, Sequence
 from math import prod
 from typing import Any, Literal, NamedTuple
 
-from matloom.cpu import native, paths
+from matloom.cpu import native
+from matloom.cpu.costs import fetch_cycles
 from matloom.cpu.kernels.access import LINE
 from matloom.cpu.kernels.convert import Element
 from matloom.cpu.kernels.digits import DIGITS, Digit
-from matloom.cpu.kernels.driver import Plug
 from matloom.cpu.kernels.gather import Frame, Gathering, Spacing, emit_gatherer
+from matloom.cpu.kernels.records import Plug
 from matloom.cpu.kernels.scatter import Scattering, Spread, emit_scatterer
 from matloom.cpu.product import Matrix
-from matloom.cpu.schedule import Kernel, ceil_divide
+from matloom.cpu.schedule import Kernel
 from matloom.cpu.targets import Target
+from matloom.formats.layout import ceil_divide
 
 Index = tuple[Digit, ...]  # The fastest digit first.
 
@@ -132,7 +134,7 @@ def gatherer(
     fetched = min(LINE, *(abs(index[0].stride) or LINE for index in (view.rows, view.columns)))
     spanned = max(view.frame.high - view.frame.low, 1)
     share = count_of(view.rows) * count_of(view.columns) * fetched / spanned
-    return kernel, cycles + paths.fetch_cycles(spanned) * (share if fetched > 2 * size else min(share, 1))
+    return kernel, cycles + fetch_cycles(spanned) * (share if fetched > 2 * size else min(share, 1))
 
 
 class Finish(NamedTuple):

@@ -6,10 +6,11 @@ from matloom.cpu import host, native
 from matloom.cpu.images import Convolution
 from matloom.cpu.kernels.digits import Digit
 from matloom.cpu.kernels.windows import Reduction, Settings, Side, emit_windows
-from matloom.cpu.schedule import OVERRUN, ceil_divide, even_block, even_share
+from matloom.cpu.schedule import OVERRUN, even_block, even_share
 from matloom.cpu.targets import Target
 from matloom.cpu.threads import Stage
 from matloom.cpu.views import View, gatherer, plugged, scatterer
+from matloom.formats.layout import ceil_divide
 
 _MOST_CHANNELS = 256  # In a block. Where they are last, memory is read best a whole pixel at a time.
 _CYCLES_PER_THREAD = 10_000

@@ -1,6 +1,8 @@
 """When Winograd's convolution pays, and how it is cut into tasks."""
 
-from matloom.cpu import native, paths
+from matloom.cpu import native
+from matloom.cpu.blocked import CHUNK, ROW_BLOCK, WHOLE, tile_shape
+from matloom.cpu.costs import fetch_cycles, tile_cycles
 from matloom.cpu.images import Convolution
 from matloom.cpu.kernels import arithmetic as arithmetics
 from matloom.cpu.kernels.access import LINE
@@ -18,10 +20,11 @@ from matloom.cpu.kernels.winograd import (
     Settings,
     emit_winograd,
 )
-from matloom.cpu.schedule import OVERRUN, Kernel, ceil_divide, even_block, odd_lines, round_up
+from matloom.cpu.schedule import OVERRUN, Kernel, even_block, odd_lines, round_up
 from matloom.cpu.targets import Target
 from matloom.cpu.threads import Stage
 from matloom.cpu.views import View, gatherer, plugged, scatterer
+from matloom.formats.layout import ceil_divide
 
 _TILE_BLOCK, _FILTER_BLOCK = 24, 32  # Their planes of sums take a tenth of a megabyte.
 _MOST_IN_A_ROUND = 96  # Tiles. Transforming the filters again for so many adds a twentieth.
@@ -40,10 +43,10 @@ class Winograd:
         self.channels, self.filters = w.channels.size, w.batch.size
         self.down, self.across = ceil_divide(out.height.size, TILE), ceil_divide(out.width.size, TILE)
         self.tiles = out.batch.size * self.down * self.across
-        self.shape, self.lanes = paths.tile_shape(target, paths.ROW_BLOCK), target.lanes(FLOAT32.storage)
+        self.shape, self.lanes = tile_shape(target, ROW_BLOCK), target.lanes(FLOAT32.storage)
         shared_bytes = 4 * PLANES * self.channels * self.filters
         self.shares_filters = self.tiles > _MOST_IN_A_ROUND and shared_bytes <= _MOST_FILTER_BYTES
-        self.chunk = even_block(self.channels, paths.CHUNK // (1 if self.shares_filters else 2), OVERRUN)
+        self.chunk = even_block(self.channels, CHUNK // (1 if self.shares_filters else 2), OVERRUN)
         most = _MOST_INPUT_BYTES // (4 * PLANES * round_up(self.channels, self.chunk))
         self.round = even_block(self.tiles, min(_MOST_IN_A_ROUND, most), 1)
 
@@ -64,16 +67,14 @@ class Winograd:
         channels, filters = (ceil_divide(count, self.lanes) for count in (self.channels, self.filters))
         rounds = 1 if self.shares_filters else ceil_divide(self.tiles, self.round)
         planes = PLANES * ceil_divide(self.channels, self.chunk)
-        multiply = planes * (paths.tile_cycles(self.tiles, self.chunk, filters, self.shape) + 60)
+        multiply = planes * (tile_cycles(self.tiles, self.chunk, filters, self.shape) + 60)
         segments = (
             self.tiles
             / self.across
             * (ceil_divide(self.channels, self.chunk) + ceil_divide(self.filters, 48))
         )
         transforms = 220 * self.tiles * (channels + filters) + 110 * rounds * self.channels * filters
-        return (
-            multiply + transforms + 800 * segments + rounds * paths.fetch_cycles(4 * self.convolution.w.size)
-        )
+        return multiply + transforms + 800 * segments + rounds * fetch_cycles(4 * self.convolution.w.size)
 
     def _filters(self) -> tuple[View, int, int]:
         """The filters in the order that they lie in, and the steps there to the next tap and channel."""
@@ -109,7 +110,7 @@ class Winograd:
         x, out = convolution.x, convolution.out
         height, width = (TILE * count + SPAN - TILE for count in (self.down, self.across))
         image = convolution.padded_image(height, width, [x.channels])
-        walk = Walk(4 * chunk, 4 * filter_block, chunk * LINE, LINE, 0, span=1 << 40, chunk=chunk)
+        walk = Walk(4 * chunk, 4 * filter_block, chunk * LINE, LINE, 0, span=WHOLE, chunk=chunk)
         tiling = Tiling(arithmetics.PLAIN[FLOAT32], Words(FLOAT32.storage), rows, vectors)
         kernels = [
             gatherer(target, image, FLOAT32, is_right=False)[0],

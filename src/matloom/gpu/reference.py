@@ -11,7 +11,7 @@ from torch.nn import functional
 from matloom.formats import GROUP_SIZE, PANEL_ROWS, Weights, int4
 from matloom.formats.layout import take_panels
 from matloom.gpu.rules import tf32_allowed
-from matloom.sequence_shapes import attention_shape, with_heads
+from matloom.shapes.sequences import attention_shape, with_heads
 
 ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
     None: lambda sums: sums,

@@ -11,7 +11,7 @@ from matloom.cpu.attention import Forward
 from matloom.cpu.attention_gradient import Backward
 from matloom.cpu.attention_plan import Problem, cache_key, mask_key
 from matloom.cpu.memo import memo, remember
-from matloom.sequence_shapes import attention_scale, attention_shape, with_heads
+from matloom.shapes.sequences import attention_scale, attention_shape, with_heads
 from matloom.torch.bridge import FLOATS, autocast_dtype, layout_of, new_result, sum_dtype, workers
 from matloom.torch.derivatives import gradients_by_formula
 from matloom.torch.operators import Operator, needs_grad

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, get_num_threads
 from torch._prims_common import suggest_memory_format
 
-from matloom import image_shapes, shapes
+from matloom import shapes
 from matloom.cpu import convolution as engine
 from matloom.cpu.memo import memo, remember
-from matloom.image_shapes import Sliding
+from matloom.shapes import images as image_shapes
+from matloom.shapes.images import Sliding
 from matloom.torch.bridge import layout_of, new_result, workers
 from matloom.torch.operators import Operator
 from matloom.torch.products import check_unfused

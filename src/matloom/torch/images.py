@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from matloom import image_shapes, shapes
+from matloom import shapes
 from matloom.gpu.reference import ACTIVATIONS
+from matloom.shapes import images as image_shapes
 from matloom.torch.aten import LAYER_DTYPES
 from matloom.torch.bridge import FLOATS, autocast_dtype
 from matloom.torch.convolution import CONV2D, POOL2D, flat

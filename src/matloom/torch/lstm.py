@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from matloom.cpu.lstm import Backward, Forward, Problem, kept_shapes
 from matloom.cpu.memo import memo, remember
-from matloom.sequence_shapes import lstm_shape
+from matloom.shapes.sequences import lstm_shape
 from matloom.torch.aten import LAYER_DTYPES
 from matloom.torch.bridge import ELEMENTS, FLOATS, autocast_dtype, layout_of, new_result, sum_dtype, workers
 from matloom.torch.derivatives import gradients_by_formula

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 from matloom.cpu.kernels import ENTRY
 from matloom.cpu.kernels.access import clamp
 from matloom.cpu.kernels.convert import Element
-from matloom.cpu.kernels.driver import Plug
-from matloom.cpu.kernels.records import Rows, Task
+from matloom.cpu.kernels.records import Plug, Rows, Task
 from matloom.cpu.kernels.softmax import RowState, finite_peak, row_state, weight
 from matloom.cpu.kernels.unzipped import rearrange
 from matloom.cpu.targets import Target

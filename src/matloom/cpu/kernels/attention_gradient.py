@@ -11,8 +11,7 @@ from matloom.cpu.kernels import ENTRY
 from matloom.cpu.kernels.access import load, runs
 from matloom.cpu.kernels.attention import RUN, AttentionTask, Geometry, Strided
 from matloom.cpu.kernels.convert import Element
-from matloom.cpu.kernels.driver import Plug
-from matloom.cpu.kernels.records import Rows
+from matloom.cpu.kernels.records import Plug, Rows
 from matloom.cpu.targets import Target
 from matloom.cpu.threads import TASK
 from matloom.jit import Builder, Pointer, Value, vectors

@@ -9,8 +9,9 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from matloom.cpu.kernels import ENTRY
+from matloom.cpu.kernels.records import Plug, read_record, words_in
 from matloom.cpu.threads import TASK
-from matloom.jit import I64, Builder, Operand, Pointer, Value
+from matloom.jit import I64, Builder, Operand, Value
 
 
 class Operands(NamedTuple):
@@ -42,13 +43,6 @@ class Cut(NamedTuple):
     block: Any
 
 
-class Plug(NamedTuple):
-    """A kernel (0 for none), and the bytes from the start of the driver's settings to its own."""
-
-    function: Any
-    settings: Any
-
-
 class Buffer(NamedTuple):
     """Part of the scratch memory. It holds all of a task's blocks if it `keeps`, else one at a time."""
 
@@ -78,14 +72,6 @@ class Settings(NamedTuple):
     part_stride: Any  # Each share of the depth has an `out` of its own, this many bytes on.
 
 
-def _read_settings(at: Pointer) -> tuple[Settings, Pointer]:
-    fields = []
-    for kind in Settings.__annotations__.values():
-        fields.append(at.pointer(I64)[0] if kind is Any else at.fields(kind))
-        at += 8 * (1 if kind is Any else len(kind._fields))
-    return Settings(*fields), at
-
-
 @contextmanager
 def _blocks(code: Builder, first: Value, last: Operand, block: Value) -> Iterator[tuple[Value, Value]]:
     with code.loop(first, last, block) as start:
@@ -94,7 +80,7 @@ def _blocks(code: Builder, first: Value, last: Operand, block: Value) -> Iterato
 
 def emit_driver(code: Builder, target: object) -> None:
     with code.function(ENTRY, TASK) as (base, addresses, task, scratch, _):
-        settings, outer_axes = _read_settings(base)
+        settings, outer_axes = read_record(base, Settings), base + 8 * words_in(Settings)
         operands, remaining = addresses.fields(Operands), code.variable(I64, task)
 
         def take(size: Value, share: Operand) -> tuple[Value, Value]:

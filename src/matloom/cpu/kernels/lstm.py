@@ -11,8 +11,7 @@ from matloom.cpu.kernels import ENTRY
 from matloom.cpu.kernels.access import LINE, load, runs, store
 from matloom.cpu.kernels.activations import sigmoid, tanh
 from matloom.cpu.kernels.convert import Element
-from matloom.cpu.kernels.driver import Plug
-from matloom.cpu.kernels.records import Task
+from matloom.cpu.kernels.records import Plug, Task
 from matloom.cpu.targets import Target
 from matloom.cpu.threads import TASK
 from matloom.jit import Builder, Operand, Pointer, Value

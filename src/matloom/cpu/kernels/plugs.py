@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from matloom.cpu.kernels.driver import Plug
+from matloom.cpu.kernels.records import Plug
 from matloom.jit import Builder, Pointer
 
 

@@ -2,8 +2,14 @@
 
 from typing import Any, NamedTuple
 
-from matloom.cpu.kernels.driver import Plug
 from matloom.jit import I64, Builder, Operand, Pointer, Value
+
+
+class Plug(NamedTuple):
+    """A kernel (0 for none), and the bytes from the start of a task's settings to its own."""
+
+    function: Any
+    settings: Any
 
 
 class Rows(NamedTuple):

@@ -21,7 +21,7 @@ from matloom.gpu.plans.launch import (
     merge_axes,
 )
 from matloom.gpu.rules import FLOATS, Layout, UnsupportedError, dtype_name
-from matloom.sequence_shapes import attention_shape, with_heads
+from matloom.shapes.sequences import attention_shape, with_heads
 
 WIDEST_HEAD = 256
 
