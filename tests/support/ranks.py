@@ -4,6 +4,7 @@ They are forks of one server that has imported torch and transformers, so starti
 """
 
 import contextlib
+import gc
 import io
 import multiprocessing
 import os
@@ -23,8 +24,11 @@ LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 PATIENCE = 600
 
 _PRELOADED = [
-    "hypothesis",
     "pytest",
+    "matloom.bench.harness",
+    "matloom.bench.ranks.jobs",
+    "matloom.cli.bench",
+    "matloom.report.parallelism",
     "matloom.torch",
     "torch._dynamo",
     "torch.distributed.checkpoint.state_dict",
@@ -34,7 +38,7 @@ _PRELOADED = [
     "torch.distributed.tensor.parallel",
 ]
 if find_spec("transformers"):
-    _PRELOADED.append("transformers.models.llama.modeling_llama")
+    _PRELOADED += ["transformers.models.llama.modeling_llama", "transformers.models.auto.modeling_auto"]
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(_PRELOADED)
 
@@ -49,6 +53,7 @@ class Outcome(NamedTuple):
 
 
 def _be_rank(environment, file, name, arguments, joins, pipe):
+    gc.freeze()  # A collection would copy every page of the server's.
     os.environ.update(environment)
     sys.path.append(str(EXAMPLES))
     import torch

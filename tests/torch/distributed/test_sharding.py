@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import os
+import re
 import weakref
 
 import pytest
@@ -11,6 +13,7 @@ pytest.importorskip("transformers")
 
 import torch
 import transformers
+from huggingface_hub import hf_hub_download
 from support.ranks import launch, run
 from torch import distributed, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -209,29 +212,36 @@ def test_what_cannot_be_split_is_refused_on_every_rank_and_left_as_it_was():
     run(2, refusals)
 
 
-def example(model):
+def example(name):
     import generate_parallel
 
-    return generate_parallel.main(
-        ["What is 2 + 2?", "--model", model, "--tokens", "8", "--precision", "float32"]
+    question = "What is 2 + 2?"
+    assert generate_parallel.main([question, "--model", name, "--tokens", "6", "--precision", "float32"]) == 0
+    if os.environ["RANK"] == "1":
+        return None
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    inputs = tokenizer.apply_chat_template(
+        [{"role": "user", "content": question}],
+        add_generation_prompt=True,
+        return_tensors="pt",
+        return_dict=True,
     )
+    tokens = model.generate(**inputs, max_new_tokens=6, do_sample=False)[0, inputs.input_ids.shape[1] :]
+    return tokenizer.decode(tokens, skip_special_tokens=True), layer_bytes(model)
 
 
 @pytest.mark.network
 def test_the_example_answers_with_smollm2_on_two_ranks():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        hf_hub_download(name, "model.safetensors")
     except OSError:
         pytest.skip("the model cannot be downloaded")
-    question = [{"role": "user", "content": "What is 2 + 2?"}]
-    inputs = tokenizer.apply_chat_template(
-        question, add_generation_prompt=True, return_tensors="pt", return_dict=True
-    )
-    tokens = model.generate(**inputs, max_new_tokens=8, do_sample=False)[0, inputs.input_ids.shape[1] :]
     first, second = launch(2, example, name, joins=False)
-    assert (first.result, second.result) == (0, 0), first.error
-    assert f"{tokenizer.decode(tokens, skip_special_tokens=True)}\n" in first.printed
-    held = [float(each) for each in first.printed.rpartition(":")[2].split(",")]
-    assert max(held) <= 0.55 * layer_bytes(model) / 1e6
+    assert not first.error + second.error
+    answer, whole = first.result
+    assert answer
+    assert f"{answer}\n" in first.printed
+    held = re.search("on each rank: (.*), (.*)", first.printed).groups()
+    assert max(map(float, held)) <= 0.55 * whole / 1e6

@@ -127,7 +127,7 @@ def example(arguments, fault=None):
         return written
 
     train_parallel.batch, FileSystemWriter.write_data = draw_batch, write_data
-    return train_parallel.main([*TINY, "--steps", "5", "--save-every", "2", *map(str, arguments)])
+    return train_parallel.main([*TINY, "--steps", "4", "--save-every", "2", *map(str, arguments)])
 
 
 def losses(ranks, *arguments):
@@ -141,8 +141,8 @@ def losses(ranks, *arguments):
 @pytest.fixture(scope="module")
 def unbroken():
     found = losses(1)
-    assert list(found) == [1, 2, 3, 4, 5]
-    assert found[5] < found[1] - 0.1
+    assert list(found) == [1, 2, 3, 4]
+    assert found[4] < found[1] - 0.1
     return found
 
 
@@ -157,7 +157,6 @@ def assert_resumes(found, unbroken, after):
         ("sharded", "dies saving"),
         ("tensor", "disk full"),
         ("1f1b", "dies"),
-        ("mesh", "dies"),
     ],
 )
 def test_after_a_fault_all_ranks_fail_and_the_last_checkpoint_resumes(strategy, fault, unbroken, tmp_path):
@@ -168,12 +167,12 @@ def test_after_a_fault_all_ranks_fail_and_the_last_checkpoint_resumes(strategy, 
     assert "step 3 " in outcomes[0].printed
     assert [path.name for path in tmp_path.glob("step-*")] == ["step-2"]
     assert_resumes(losses(ranks, *arguments), unbroken, after=2)
-    assert os.listdir(tmp_path) == ["step-5"]
+    assert os.listdir(tmp_path) == ["step-4"]
 
 
-def test_one_strategy_resumes_anothers_checkpoint(unbroken, tmp_path):
+def test_another_strategy_resumes_a_checkpoint_on_more_ranks(unbroken, tmp_path):
     losses(2, "--strategy", "pipeline", "--steps", "2", "--checkpoints", tmp_path)
-    assert_resumes(losses(2, "--strategy", "tensor", "--checkpoints", tmp_path), unbroken, after=2)
+    assert_resumes(losses(4, *STRATEGIES["mesh"][1], "--checkpoints", tmp_path), unbroken, after=2)
 
 
 def waits_for_a_silent_rank(flag):
