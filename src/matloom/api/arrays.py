@@ -54,7 +54,7 @@ def check_out(operation: str, out: object) -> None:
 
 def overlaps(out: np.ndarray, operand: np.ndarray) -> bool:
     """Whether they share memory, or it is too hard to tell."""
-    return np.may_share_memory(out, operand, _OVERLAP_EFFORT)
+    return np.may_share_memory(out, operand, _OVERLAP_EFFORT)  # type: ignore[arg-type]
 
 
 def overlaps_itself(array: np.ndarray) -> bool:

@@ -27,7 +27,8 @@ def _lines(size: int, dimensions: list[tuple[int, int]]) -> Lines | None:
     axes = merge_axes([Axis(count, out=stride) for count, stride in dimensions if stride])
     if not axes or len(axes) > 2 or axes[0].out != size:
         return None
-    return Lines(*((axes[1].size, axes[1].out) if axes[1:] else (1, 0)), axes[0].size)
+    inner, outer = (*axes, Axis(1))[:2]
+    return Lines(outer.size, outer.out, inner.size)
 
 
 def operand_lines(product: Product) -> tuple[Lines, Lines] | None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from matloom.cpu import integers, paths, threads
 from matloom.cpu.kernels.dots import emit_dots
-from matloom.cpu.kernels.driver import Operands
+from matloom.cpu.kernels.driver import Axis, Operands
 from matloom.cpu.product import Layout, Matrix, Product, merge_axes
 from matloom.cpu.schedule import Path, Schedule, even_share
 from matloom.cpu.targets import Target, current
@@ -50,9 +50,7 @@ def _split_depth(target: Target, whole: Schedule, count: int) -> list[Schedule]:
         bias=None,
         activation=None,
     )
-    each_row = whole.stack._make(
-        (product.rows, 0, row, product.out.row, product.bias.row if product.bias else 0)
-    )
+    each_row = Axis(product.rows, 0, row, product.out.row, product.bias.row if product.bias else 0)
     second = product._replace(
         rows=1,
         depth=ceil_divide(product.depth, share),

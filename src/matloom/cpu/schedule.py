@@ -213,6 +213,7 @@ class Schedule:
             plugs.append(Plug(native.address(kernel.emit, target, *kernel.spec) if kernel else 0, 8 * offset))
             offset += len(kernel.settings) if kernel else 0
         (rows, depth, columns), (left, right, sums, scratch_bytes) = self.block, self._buffers()
+        pack_left, pack_right, multiply, finish = plugs
         total_size = path.arithmetic.total.size
         settings = Settings(
             Cut(product.rows, self.row_share, rows),
@@ -221,7 +222,10 @@ class Schedule:
             self.stack,
             self.stack_share,
             len(self.outer),
-            *plugs,  # type: ignore[arg-type]
+            pack_left,
+            pack_right,
+            multiply,
+            finish,
             left=left,
             right=right,
             sums=sums,

@@ -22,9 +22,8 @@ _PASSES = ("sroa", "simplify_cfg", "instruction_combine", "loop_rotate", "aggres
 # A fork waits for a compile in another thread, so that the child never inherits LLVM halfway through one.
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit
-    )  # type: ignore[attr-defined]
+    _renew = _lock._at_fork_reinit  # type: ignore[attr-defined]
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_renew)
 
 
 class Machine(NamedTuple):

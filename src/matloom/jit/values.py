@@ -201,7 +201,7 @@ class Pointer(Value):
         moved = self.code.emit(PTR, f"getelementptr {unit}, {self}, {self.code.coerce(count, I64)}")
         return Pointer(self.code, moved.name, self.element)
 
-    def __add__(self, count: Operand) -> Pointer:  # type: ignore[override]
+    def __add__(self, count: Operand) -> Pointer:
         return self._advance(self.element, count)
 
     def offset(self, count: Operand) -> Pointer:

@@ -50,10 +50,9 @@ def matmul_dtypes(a: np.dtype, b: np.dtype, out: np.dtype | None, dtype: Any, ca
     if dtype is not None and np.dtype(dtype) == BFLOAT16:
         # ml_dtypes counts casts among floats as unsafe, but they are of the same kind.
         for old, new in ((a, BFLOAT16), (b, BFLOAT16), (BFLOAT16, BFLOAT16 if out is None else out)):
-            as_half = (np.float16 if each == BFLOAT16 else each for each in (old, new))
-            if not (
-                np.can_cast(old, new, casting) or (casting == "same_kind" and np.can_cast(*as_half, casting))
-            ):  # type: ignore[call-overload]
+            source, to = (np.dtype(np.float16) if each == BFLOAT16 else each for each in (old, new))
+            is_same_kind = casting == "same_kind" and np.can_cast(source, to, casting)
+            if not (is_same_kind or np.can_cast(old, new, casting)):
                 raise TypeError(f"matmul: cannot cast from {old} to {new} with casting rule {casting!r}")
         return BFLOAT16
     if (
@@ -61,13 +60,13 @@ def matmul_dtypes(a: np.dtype, b: np.dtype, out: np.dtype | None, dtype: Any, ca
         and a == b
         and a.kind in "fiub"
         and a.isbuiltin == 1
-        and out in (None, a)
+        and (out is None or out == a)
         and casting == "same_kind"
     ):
         return a
-    signature = {} if dtype is None else {"signature": (None, None, dtype)}
+    signature: dict[str, Any] = {} if dtype is None else {"signature": (None, None, dtype)}
     try:
-        return np.matmul.resolve_dtypes((a, b, out), casting=casting, **signature)[2]  # type: ignore[call-overload]
+        return np.matmul.resolve_dtypes((a, b, out), casting=casting, **signature)[2]
     except TypeError as error:
         error.add_note(f"matmul's operands have dtypes {a} and {b}")
         raise

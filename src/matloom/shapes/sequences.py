@@ -46,7 +46,7 @@ def attention_scale(scale: object, width: int) -> float:
         return 1 / math.sqrt(width or 1)
     if not isinstance(scale, Real):
         raise TypeError(f"attention: scale must be a number, not {type(scale).__name__}")
-    if not abs(scale) < math.inf:  # torch.compile cannot follow `math.isfinite`.
+    if not abs(float(scale)) < math.inf:  # torch.compile cannot follow `math.isfinite`.
         raise ValueError(f"attention: scale must be finite, not {scale}")
     return float(scale)
 

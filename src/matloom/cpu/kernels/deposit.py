@@ -10,12 +10,12 @@ from matloom.jit import I32, Builder, Pointer, Value
 
 
 class Edge(NamedTuple):
-    """A last vector, in which only `count` lanes from `first_lane` on are the tile's own.
+    """A last vector, in which only `columns` lanes from `first_lane` on are the tile's own.
 
     If it `is_inside` the block, the lanes before them belong to the tile on the left, or there are none.
     """
 
-    count: Value
+    columns: Value
     first_lane: Value
     is_inside: Value
 
@@ -60,4 +60,4 @@ def deposit(
             room[i * lanes] = total
         with code.loop(len(totals)) as row_number:
             own = room.vector(row_number * lanes + edge.first_lane, lanes)
-            write([(corner.offset(row_number * stride), own)], edge.count)
+            write([(corner.offset(row_number * stride), own)], edge.columns)

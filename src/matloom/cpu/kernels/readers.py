@@ -15,12 +15,12 @@ from matloom.jit import I16, Builder, Operand, Pointer, Type, Value
 
 
 class Cursor(NamedTuple):
-    """One step of `lanes` columns of a panel. With a `count`, only that many columns exist."""
+    """One step of `lanes` columns of a panel. If `present` is given, only that many exist."""
 
     codes: Pointer
     scales: Pointer
     lanes: int
-    count: Value | None = None
+    present: Value | None = None
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Words(Reader):
         return LINE // self.word.size
 
     def read(self, code: Builder, target: Target, at: Cursor) -> Iterator[Value]:
-        yield load(code, target, at.codes, at.lanes, at.count)
+        yield load(code, target, at.codes, at.lanes, at.present)
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Widened(Reader):
         return self.chain[0].storage
 
     def read(self, code: Builder, target: Target, at: Cursor) -> Iterator[Value]:
-        yield cast(code, target, load(code, target, at.codes, at.lanes, at.count), *self.chain)
+        yield cast(code, target, load(code, target, at.codes, at.lanes, at.present), *self.chain)
 
 
 def is_ready(chain: tuple[Element, ...], packed: Element) -> bool:

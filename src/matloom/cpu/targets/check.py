@@ -1,6 +1,7 @@
 """Before a target is used, its primitives must agree with their twins on this processor."""
 
 import ctypes
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -50,7 +51,7 @@ def disagreements(target: Target) -> list[str]:
             words = data.pointer(I32) + trial * lanes
             for bit, name in enumerate(names):
                 own, twin = (_apply(code, name, getattr(of, name), words, lanes) for of in (target, twins))
-                differ = vectors.fold((own.view(U8) ^ twin.view(U8)).view(I64), Value.__or__) != 0
+                differ = vectors.fold((own.view(U8) ^ twin.view(U8)).view(I64), operator.or_) != 0
                 wrong.value |= differ.to(I64) << bit
         code.leave(wrong.value)
     samples = (np.arange((_TRIALS + 2) * lanes, dtype=np.uint32) + 1) ** 3 * np.uint32(0x9E3779B1)
