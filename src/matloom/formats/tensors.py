@@ -9,8 +9,8 @@ import numpy as np
 
 
 def is_tensor(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
+    # Another thread may be halfway through importing torch.
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def import_torch() -> ModuleType:
