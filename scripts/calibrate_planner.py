@@ -14,6 +14,7 @@ from collections.abc import Callable
 
 from matloom.planner.engines import Efficiency, calibration
 from matloom.planner.hardware import LOCAL, find_device
+from matloom.planner.local import measured_limits
 from matloom.planner.request import make_request
 from matloom.planner.speed import expected_seconds
 from matloom.planner.work import Work, phases
@@ -67,7 +68,7 @@ def main() -> None:
     engine = calibration(job.engine, job.device, job.precision, training=False)[0]
     engine = engine._replace(compute=0.8, bandwidth=0.95)
     engine = engine._replace(layer_us=round(overhead(engine, [decode for _, decode in timings.values()])))
-    print(f"layer_us = {engine.layer_us}\n\n[precisions]")
+    print(f"layer_us = {engine.layer_us / measured_limits().slowness:.0f}\n\n[precisions]")
     for name, (prefill, decode) in timings.items():
         own = engine
         for _ in range(3):  # each share also has a small part in the other phase

@@ -1,6 +1,7 @@
 """The catalogue, users' own devices and this machine."""
 
 import csv
+import dataclasses
 
 import pytest
 from support.planner import REFERENCE, needs_reference
@@ -140,6 +141,9 @@ def test_local_is_this_machine_as_it_was_measured(limits_file):
     assert fast.speeds["decode"].bound == pytest.approx(2e10 / (4 * fast.parameters), rel=0.01)
     local.save_limits(limits(1e10))
     assert plan("smollm2-135m", "local", precision="float32").decode_tokens_per_s < fast.decode_tokens_per_s
+    local.save_limits(dataclasses.replace(limits(2e10), slowness=3))
+    slow_python = plan("smollm2-135m", "local", precision="float32", prompt=1, generate=1)
+    assert slow_python.decode_tokens_per_s < 0.8 * fast.decode_tokens_per_s
     too_large = plan("1000T", "local")
     assert (too_large.fits, too_large.count) == (False, 1)
 

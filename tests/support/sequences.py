@@ -10,11 +10,14 @@ def normal(*shape, dtype=np.float32, seed=0, scale=1.0):
     return (np.random.default_rng([seed, *shape]).standard_normal(shape) * scale).astype(dtype)
 
 
-def assert_close(actual, expected, tolerance):
-    """Within `tolerance` of the largest expected element. A NaN fails."""
+def assert_close(actual, expected, tolerance, terms=0.0):
+    """Within `tolerance` of the largest expected element. A NaN fails.
+
+    A result of a few elements may cancel by chance, while its rounding errors still go with the size of its `terms`.
+    """
     assert actual.shape == expected.shape
     error = np.abs(actual.astype(np.float64) - expected).max(initial=0)
-    assert error <= tolerance * np.abs(expected).max(initial=0)
+    assert error <= tolerance * max(np.abs(expected).max(initial=0), terms)
 
 
 def attention_reference(q, k, v, mask=None, causal=False, scale=None):

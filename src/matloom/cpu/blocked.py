@@ -27,7 +27,9 @@ def tile_shape(target: Target, rows: int) -> tuple[int, int]:
 
 
 def depth_block(depth: int, arithmetic: Arithmetic) -> int:
-    return even_block(depth, CHUNK * arithmetic.run, OVERRUN * arithmetic.run)
+    # With 8-byte words, a whole chunk of a tile's operands would fill the first-level cache.
+    words = CHUNK if arithmetic.word.size == 4 else CHUNK * 3 // 4
+    return even_block(depth, words * arithmetic.run, OVERRUN * arithmetic.run)
 
 
 def casts(matrix: Matrix, loop: Element) -> tuple[Element, ...]:

@@ -35,10 +35,11 @@ def _skinny_walk(product: Product, walk: Walk, span: int) -> tuple[Walk, bool]:
         product.columns * product.right.element.size,
         product.rows <= 2,
     )
-    depth = 32 if not is_low else 8 if crowding(pitch) >= 8 and product.right.element.size >= 4 else 16
     is_short = row_bytes <= _SHORT_ROW_BYTES
-    # The processor's own prefetcher follows long rows in its caches well enough.
-    is_far = product.depth * row_bytes > (cached_bytes() if is_low and not is_short else host.caches().l2)
+    # Fewer streams are faster, and deeper chunks spread a tile's overhead.
+    depth = 32 if not is_low else 16 if is_short or product.right.element.size < 4 else 8
+    # The processor's own prefetcher follows rows in its caches well enough.
+    is_far = product.depth * row_bytes > (cached_bytes() if is_low else host.caches().l2)
     is_far &= not _needs_no_prefetch(product, row_bytes)
     return walk._replace(
         span=span, chunk=depth, ahead=depth * pitch if is_short else 4 * LINE, pace=pitch

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal, NamedTuple
 
+from matloom.planner import local
 from matloom.planner.files import read_data
 from matloom.planner.hardware import LOCAL, Device
 from matloom.planner.parsing import choose
@@ -149,6 +150,11 @@ def calibration(
     if engine.name == "matloom" and device.kind == "cpu":
         own = _own()
         constants = own["constants"] | own["precisions"].get(precision.name, {})
+        if device.name == LOCAL:
+            slowness = local.measured_limits().slowness
+            constants |= {
+                name: constants[name] * slowness for name in ("layer_us", "expert_layer_us", "sequence_us")
+            }
         return Efficiency(**constants), "related"
     name = profile(engine, device, training)
     constants, family = fitted()["engines"].get(name), fitted()["families"].get(device.family)

@@ -6,17 +6,24 @@ import hashlib
 import json
 import math
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
+import timeit
 from dataclasses import asdict, dataclass
 from pathlib import Path
+
+import numpy as np
 
 from matloom.cpu import host
 from matloom.jit import cache
 
 _VERSION = 1
 _MEASURING_SECONDS = 600
+_USUAL_STATEMENT_SECONDS = (
+    4e-6  # The unit of `interpreter_slowness`, in which the engine's overheads are given.
+)
 
 
 @dataclass(frozen=True)
@@ -25,18 +32,32 @@ class Limits:
 
     `peaks` maps a precision (`float64`, `float32`, `bfloat16`, `float16`, `int8`) to operations per
     second, a multiply-add counting as two; `float32` is required. `bandwidth` is bytes per second
-    read from main memory.
+    read from main memory. `slowness` is what `interpreter_slowness` gave.
     """
 
     cpu: str
     threads: int
     peaks: dict[str, float]
     bandwidth: float
+    slowness: float = 1.0
 
     def __post_init__(self) -> None:
-        figures = [self.threads, self.bandwidth, self.peaks.get("float32", 0), *self.peaks.values()]
+        figures = [
+            self.threads,
+            self.bandwidth,
+            self.slowness,
+            self.peaks.get("float32", 0),
+            *self.peaks.values(),
+        ]
         if not all(math.isfinite(figure) and figure > 0 for figure in figures):
             raise ValueError(f"limits need a positive thread count, bandwidth and float32 peak: {self}")
+
+
+def interpreter_slowness() -> float:
+    """How long Python takes over small arrays, which is most of what it does in a model's layers."""
+    small = np.ones((2, 8), np.float32)
+    rounds = timeit.repeat(lambda: (small * 2 + small).reshape(4, 4).T.sum(0), number=2000, repeat=25)
+    return statistics.median(rounds) / 2000 / _USUAL_STATEMENT_SECONDS
 
 
 def limits_path() -> Path:

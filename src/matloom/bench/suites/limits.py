@@ -26,7 +26,8 @@ def _measure(threads: int, options: Options) -> Roof:
     # The planner stands for the whole machine, so a run on fewer threads leaves its figures alone.
     if threads == options.all_threads:
         try:
-            local.save_limits(local.Limits(machine.describe().cpu, threads, roof.peaks, roof.bandwidth))
+            figures = roof.peaks, roof.bandwidth, local.interpreter_slowness()
+            local.save_limits(local.Limits(machine.describe().cpu, threads, *figures))
         except OSError as error:
             print(f"note: the limits could not be saved for `matloom plan`: {error}", file=sys.stderr)
     return roof
