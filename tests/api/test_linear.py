@@ -39,7 +39,7 @@ def assert_linear(result, x, weights, input_format):
 def test_a_row_is_right_and_has_the_same_bits_in_any_batch(
     format, input_format, rows, depth, columns, threads, layout
 ):
-    x, weights = normal(rows, depth), pack(normal(columns, depth), format)
+    x, weights = normal(rows, depth), pack(normal(columns, depth, seed=1), format)
     with using_threads(threads):
         together = linear(laid_out(x, layout), weights, input_format=input_format)
     assert_linear(together, x, weights, input_format)
