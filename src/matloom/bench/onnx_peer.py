@@ -76,7 +76,10 @@ def layers_in_rotation(
     opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
     for copy in range(copies):
-        model.graph.initializer.append(as_initializer(weights.codes, f"codes{copy}"))
+        # ONNX Runtime keeps equal weights once, where they would stay in cache. So all but the last are altered.
+        codes = weights.codes.copy()
+        codes.reshape(-1)[:4] ^= np.array([copies - 1 - copy], "<u4").view(np.uint8)
+        model.graph.initializer.append(as_initializer(codes, f"codes{copy}"))
         model.graph.initializer.append(as_initializer(weights.scales.ravel(), f"scales{copy}"))
     settings = runtime.SessionOptions()
     settings.intra_op_num_threads = threads

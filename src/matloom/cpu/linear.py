@@ -5,6 +5,7 @@ Tiles, blocks and widening differ with the batch, but none of them changes a bit
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from matloom.cpu import host, threads
@@ -31,7 +32,7 @@ _GROUP_CHUNK = 1024  # With rounded inputs each group is one addition.
 _SCALES = {"float8_e4m3fn": FLOAT8_FACTOR, "int8": 1.0, "int4": 1.0}
 _GROUPS = arithmetics.PLAIN[FLOAT32]._replace(name="int8 dot product in groups of 32")
 _COLUMN_BLOCK = 256
-_AHEAD = 512  # Bytes along a panel that a lone strip prefetches.
+_AHEAD = 2048  # Bytes that a lone strip prefetches, over all of its panels.
 # Widening in registers is repeated for every strip. With more rows, a block is widened once into the cache.
 _MOST_ROWS_STREAMED = {
     "float32": 96,
@@ -62,7 +63,11 @@ def _streamed(
     room = min(host.caches().l2, 1 << 20) // 3 // (chunk // tiling.step_depth * tiling.left_step_bytes)
     rows = even_block(product.rows, room, tiling.rows)
     depth = min(max(1, room // rows), ceil_divide(max(product.depth, 1), chunk)) * chunk
-    walk = Walk(0, 0, strides.codes, size, strides.scales, span, chunk, ahead=_AHEAD, pace=size)
+    ahead, columns = _AHEAD * PANEL_ROWS // span, _COLUMN_BLOCK
+    if tiling.rows <= 2 and span > PANEL_ROWS:
+        # The processor follows long streams itself, and needs less help.
+        tiling, ahead, columns = replace(tiling, spreads=True), max(ahead // 2, 256), 8 * _COLUMN_BLOCK
+    walk = Walk(0, 0, strides.codes, size, strides.scales, span, chunk, ahead=ahead, pace=size)
     if (strips := ceil_divide(rows, tiling.rows)) > 1:
         # Each strip asks for its share of the next chunk, so that memory is never idle.
         steps, pace = ceil_divide(min(chunk, product.depth), tiling.step_depth), ceil_divide(size, strips)
@@ -75,7 +80,7 @@ def _streamed(
     shape = (tiling.rows, tiling.vectors)
     multiply = effort * tile_cycles(product.rows, product.depth, ceil_divide(product.columns, lanes), shape)
     cycles = Cycles(multiply, 0, strides.codes * ceil_divide(product.columns, PANEL_ROWS) / 8)
-    kernel, block = Kernel(emit_tiles, (tiling,), walk), (rows, depth, _COLUMN_BLOCK)
+    kernel, block = Kernel(emit_tiles, (tiling,), walk), (rows, depth, columns)
     return Path("weights", tiling.arithmetic, kernel, (tiling.rows, span), block, cycles, most_rows=rows)
 
 
@@ -83,7 +88,7 @@ def _rounded(target: Target, product: Product, format: str, reader: Groups) -> P
     method, left = method_for(target, reader), product.left
     shape = (6, 2) if target.registers == 32 else (4, 2)
     if product.rows == 1:
-        shape = (1, max(2, PANEL_ROWS // target.lanes(FLOAT32.storage)))
+        shape = (1, min(8, 4 * PANEL_ROWS // target.lanes(FLOAT32.storage)))
     tiling = GroupTiling(_GROUPS, reader, *shape, "panels", method)
     path = _streamed(target, product, format, tiling, _GROUP_CHUNK, 0.5)
     spec = (left.element, left.column == left.element.size, method)

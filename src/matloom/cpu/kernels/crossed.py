@@ -26,7 +26,7 @@ class TwoWords(Words):
 
     def read(self, code: Builder, target: Target, at: Cursor) -> Iterator[Value]:
         for line in range(self.lines):
-            yield at.codes.offset(line * LINE).vector(0, at.lanes)
+            yield at.line(line)
 
 
 @dataclass(frozen=True)

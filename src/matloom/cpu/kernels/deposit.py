@@ -1,12 +1,13 @@
 """From a tile's registers to the block of sums."""
 
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
 from matloom.cpu.kernels.access import load, store
 from matloom.cpu.kernels.arithmetic import Arithmetic
 from matloom.cpu.targets import Target
-from matloom.jit import I32, Builder, Pointer, Value
+from matloom.jit import I32, Builder, Operand, Pointer, Value
 
 
 class Edge(NamedTuple):
@@ -29,8 +30,9 @@ def deposit(
     stride: Value,
     adds: Value,
     edge: Edge | None = None,
+    offsets: Sequence[Operand] = (0,),
 ) -> None:
-    """Store the totals, or if `adds` add them to what is there."""
+    """Store each row's vectors at these `offsets` from its start, or if `adds` add them to what is there."""
     lanes = totals[0][0].type.lanes
 
     def write(cells: list[tuple[Pointer, Value]], count: Value | None) -> None:
@@ -52,7 +54,7 @@ def deposit(
             rows = zip(
                 accumulate([stride] * (len(totals) - 1), Pointer.offset, initial=first), totals, strict=True
             )
-            write([(at + j * lanes, total) for at, row in rows for j, total in enumerate(row)], None)
+            write([(at + j, total) for at, row in rows for j, total in zip(offsets, row, strict=True)], None)
             continue
         # A loop, since partial stores are long.
         room = code.buffer(corner.element, (len(totals) + 1) * lanes)

@@ -140,15 +140,19 @@ class GroupTiling(Tiling):
     ) -> None:
         lanes = target.lanes(F32)
         right = [
-            Cursor(at.codes + lane, at.scales + lane, lanes)
+            Cursor(at.codes + lane, at.scales + lane, lanes, wanted=None if lane else at.wanted)
             for at in right
             for lane in range(0, at.lanes, lanes)
         ]
-        dots = self._dots(code, target, left, right)
+        # Registers hold the dot products of only so many vectors.
+        most = target.registers // 8
         for j, cursor in enumerate(right):
+            if j % most == 0:
+                target.settle(code)
+                dots = self._dots(code, target, left, right[j : j + most])
             scale, zero = self.reader.scale_and_zero(cursor)
             for row, row_dots, pointer in zip(sums, dots, left, strict=True):
-                tail, exact = (pointer + _code_bytes(self.method)).pointer(F32), row_dots[j].to(F32)
+                tail, exact = (pointer + _code_bytes(self.method)).pointer(F32), row_dots[j % most].to(F32)
                 if not self._is_centred:
                     exact = code.fma(tail[1], zero, exact)
                 row[j].value = code.fma(exact, scale * tail[0], row[j].value)

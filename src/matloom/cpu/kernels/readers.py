@@ -21,6 +21,12 @@ class Cursor(NamedTuple):
     scales: Pointer
     lanes: int
     present: Value | None = None
+    wanted: Pointer | None = None  # What a reader of several lines prefetches.
+
+    def line(self, index: int) -> Value:
+        if self.wanted is not None:
+            self.wanted.offset(index * LINE).prefetch()
+        return self.codes.offset(index * LINE).vector(0, self.lanes)
 
 
 @dataclass(frozen=True)

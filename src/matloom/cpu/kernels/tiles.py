@@ -56,6 +56,9 @@ class Tiling:
     streams: Literal["rows", "panels"] | None = None
     # Whether the left operand's rows are adjacent, and not its depths.
     is_left_transposed: bool = field(default=False, kw_only=True)
+    # Whether a span is one tile, whose panels lie apart, so that each runs on into one of the next span's.
+    # Memory is fastest in several long streams.
+    spreads: bool = field(default=False, kw_only=True)
 
     @property
     def step_depth(self) -> int:
@@ -118,8 +121,7 @@ class Multiplier:
 
     def block(self) -> None:
         code, walk, tiling = self.code, self.walk, self.tiling
-        with code.loop(0, self.columns, walk.span) as first:
-            last = code.minimum(first + walk.span, self.columns)
+        for first, last in self.spans():
             with code.loop(0, code.maximum(self.depth, 1), walk.chunk) as self.offset:
                 depth = code.minimum(walk.chunk, self.depth - self.offset)
                 self.steps = (depth + tiling.step_depth - 1) // tiling.step_depth
@@ -130,6 +132,18 @@ class Multiplier:
                 for number, row, height in row_tiles(code, self.rows, tiling.rows):
                     self.number, self.row = number, row
                     self.strip(height, first, last)
+
+    def spans(self) -> Iterator[tuple[Value, Value]]:
+        """Loop over spans: first column and last."""
+        code, span, width = self.code, self.walk.span, self.tiling.reader.width
+        self.apart: Operand = 1  # Panels from one of a tile's to the next.
+        with code.loop(0, self.columns, span) as first:
+            count = code.minimum(span, self.columns - first)
+            if self.tiling.spreads:
+                panels = self.tiling.vectors * self.lanes // width
+                self.apart = code.select(count == span, self.columns // (panels * width), 1)
+                first = code.select(count == span, first // panels, first)
+            yield first, first + count
 
     def strip(self, height: int, first: Value, last: Value) -> None:
         """One row of tiles."""
@@ -190,7 +204,8 @@ class Multiplier:
         codes, scales = codes.offset(skipped * walk.step_stride), scales + skipped * reader.width
         edge, readable = (None, None) if count is None else self.edge(column, count)
         codes += -edge.first_lane if edge else 0
-        panels = [codes.offset(walk.panel_stride * p) for p in range(width * lanes // taken)]
+        places = [p * self.apart for p in range(width * lanes // taken)]
+        panels = [codes.offset(walk.panel_stride * place) for place in places]
         if tiling.streams == "rows":
             panels = [(codes := code.opaque(codes)), *(codes + p * taken for p in range(1, len(panels)))]
         else:
@@ -198,7 +213,7 @@ class Multiplier:
         # Byte offsets: into the rows, the panels and their scales, and of what to ask for.
         along, reached, scaled = (code.variable(I64, 0) for _ in range(3))
         wanted = code.variable(I64, self.ahead + self.number * walk.lead + column * walk.sweep)
-        panel_scales = [scales.offset(walk.scales_stride * p) for p in range(len(panels))]
+        panel_scales = [scales.offset(walk.scales_stride * place) for place in places]
 
         def move(offset: Variable, by: Operand) -> Value:
             before = offset.value
@@ -215,10 +230,12 @@ class Multiplier:
             for panel, own_scales in (
                 zip(panels, panel_scales, strict=True) if tiling.streams == "panels" else ()
             ):
+                if reader.lines > 1:
+                    # The reader asks for the codes, a line at a time: so many at once would stall.
+                    own_scales.offset(scaled.value + _SCALES_AHEAD).prefetch()
+                    continue
                 for offset in range(step * size + -step * size % LINE, (step + 1) * size, LINE):
                     panel.offset(wanted.value + offset).prefetch()
-                if reader.lines > 1:
-                    own_scales.offset(scaled.value + _SCALES_AHEAD).prefetch()
 
         def advance(steps: int, end: Value) -> None:
             goal = end * self.left_step
@@ -232,9 +249,10 @@ class Multiplier:
                         if is_known
                         else move(reached, walk.step_stride)
                     )
+                    asked = [panel.offset(wanted.value) if is_known else None for panel in panels]
                     right = [
-                        Cursor(panel.offset(at), own.offset(scaled.value), taken, readable)
-                        for panel, own in zip(panels, panel_scales, strict=True)
+                        Cursor(panel.offset(at), own.offset(scaled.value), taken, readable, far)
+                        for panel, own, far in zip(panels, panel_scales, asked, strict=True)
                     ]
                     skip = (
                         move(along, self.left_step)
@@ -257,7 +275,8 @@ class Multiplier:
         advance(1, self.steps)
         totals = [[total.value for total in row] for row in sums]
         adds = self.adds | self.offset != 0
-        deposit(code, self.target, tiling.arithmetic, totals, corner, walk.sums_stride, adds, edge)
+        offsets = [place * taken + lane for place in places for lane in range(0, taken, lanes)]
+        deposit(code, self.target, tiling.arithmetic, totals, corner, walk.sums_stride, adds, edge, offsets)
 
     def edge(self, column: Value, count: Value) -> tuple[Edge, Value | None]:
         """The last `count` columns, and how many lanes to read for them. Whole vectors are faster than parts.

@@ -24,7 +24,13 @@ class Float8(Reader):
         return U8
 
     def read(self, code: Builder, target: Target, at: Cursor) -> Iterator[Value]:
-        yield target.widen_half(code, float8_as_half(at.codes.vector(0, at.lanes)))
+        halves = float8_as_half(at.codes.vector(0, at.lanes))
+        if target.vector_bytes == halves.type.size == 32:
+            # AVX2 widens from memory with fewer shuffles than from a register's upper half.
+            room = code.buffer(U16, at.lanes)
+            room[0] = halves
+            halves = code.opaque(room).vector(0, at.lanes)
+        yield target.widen_half(code, halves)
 
 
 @dataclass(frozen=True)
@@ -74,7 +80,7 @@ class Int8(Groups):
 
     def quads(self, at: Cursor) -> Iterator[Value]:
         for line in range(self.lines):
-            yield at.codes.vector(line * PANEL_ROWS, at.lanes)
+            yield at.line(line)
 
     def scale_and_zero(self, at: Cursor) -> tuple[Value, Value | int]:
         return (at.scales.vector(0, at.lanes).to(U16).to(U32) << 16).view(F32), 128
@@ -87,7 +93,7 @@ class Int4(Groups):
 
     def quads(self, at: Cursor) -> Iterator[Value]:
         for line in range(self.lines):
-            both = at.codes.vector(line * PANEL_ROWS, at.lanes)
+            both = at.line(line)
             yield both & 0x0F0F0F0F
             yield both >> 4 & 0x0F0F0F0F
 
