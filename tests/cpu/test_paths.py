@@ -10,10 +10,11 @@ from support.targets import SHAPES, using_target
 
 import matloom
 from matloom.api.arrays import layout_of
-from matloom.cpu import paths, targets, threads
+from matloom.cpu import host, paths, targets, threads
 from matloom.cpu.kernels.convert import element_of
 from matloom.cpu.kernels.crossed import emit_crossed
 from matloom.cpu.kernels.dots import emit_dots
+from matloom.cpu.kernels.held import emit_held
 from matloom.cpu.kernels.tiles import emit_tiles
 from matloom.cpu.product import product_of
 from matloom.cpu.schedule import Schedule
@@ -69,6 +70,22 @@ def test_half_the_multiplies_is_exact(dtypes):
 def test_each_targets_low_tiles(name, rows):
     sizes = [(rows, depth, columns) for _, depth, columns in SIZES] + [(rows, 700, 333)]
     check_every_path(targets.runnable(name), sizes, (np.float16,) * 2, np.float16, ("columns", "rows"))
+
+
+@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize(("layout", "multiplier"), [("rows", emit_held), ("columns", emit_dots)])
+def test_a_few_rows_against_a_matrix_larger_than_the_cache(name, layout, multiplier, monkeypatch):
+    monkeypatch.setattr(host, "caches", lambda: host.Caches(8 << 10, 64 << 10, 1 << 20))
+    sizes = [(1, 531, 4203), (1, 3, 9000), (2, 2051, 77), (7, 263, 1201), (13, 519, 611), (32, 130, 301)]
+    target = targets.runnable(name)
+    assert multiplier in check_every_path(target, sizes, (np.float32,) * 2, np.float32, ("rows", layout))
+
+
+@pytest.mark.parametrize("layout", ["rows", "columns", "reversed"])
+@pytest.mark.parametrize("dtype", [np.float64, np.float16, np.int8, np.int64])
+def test_a_few_rows_in_other_dtypes(dtype, layout):
+    sizes = [(1, 1031, 1203), (5, 1031, 1203), (11, 517, 2500)]
+    check_every_path(targets.current(), sizes, (dtype, dtype), dtype, ("rows", layout))
 
 
 @pytest.mark.parametrize("name", ["avx512_vnni", "avx2"])

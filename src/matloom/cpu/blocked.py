@@ -65,10 +65,10 @@ def _left_in_place(path: Path, product: Product) -> Path | None:
     """The path on the left operand's own memory, unless its tiles pass that so often that packing pays."""
     left, size, tiling = product.left, product.left.element.size, path.multiply.spec[0]
     passes, total_bytes = product.columns / path.tile[1], product.rows * product.depth * size
-    (multiply, _, right), fetch = path.cycles, fetch_cycles(total_bytes)
+    (multiply, own, right), fetch = path.cycles, fetch_cycles(total_bytes)
     if left.column == size or product.depth == 1:
         collides = crowding(left.row) >= 8 and product.rows > 4 and passes > 8
-        return None if collides else path._replace(cycles=Cycles(multiply, fetch, right))
+        return None if collides else path._replace(cycles=Cycles(multiply, own + fetch, right))
     if not (isinstance(tiling, Tiling) and tiling.step_depth == 1 and not tiling.streams):
         return None
     fits = total_bytes * crowding(left.column) <= host.caches().l2 // 2
@@ -94,7 +94,7 @@ def with_left(path: Path, target: Target, product: Product) -> Path:
         pack_left=kernel,
         left_row_bytes=odd_lines(words * arithmetic.word.size),
         left_overrun=0 if kernel.spec[0].along_depth else OVERRUN,  # type: ignore[attr-defined]
-        cycles=path.cycles._replace(left=cycles),
+        cycles=path.cycles._replace(left=path.cycles.left + cycles),
     )
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from matloom.cpu import integers, paths, threads
 from matloom.cpu.kernels.dots import emit_dots
 from matloom.cpu.kernels.driver import Axis, Operands
+from matloom.cpu.kernels.held import emit_held
 from matloom.cpu.product import Layout, Matrix, Product, merge_axes
 from matloom.cpu.schedule import Path, Schedule, even_share
 from matloom.cpu.targets import Target, current
@@ -30,16 +31,18 @@ def _split_depth(target: Target, whole: Schedule, count: int) -> list[Schedule]:
     """
     product, path, total = whole.product, whole.path, whole.path.arithmetic.total
     cells = product.items * product.rows * product.columns
+    # Rows of the right operand stream best whole, so threads should share those and not its columns.
+    streams_rows = path.multiply.emit is emit_held
     parts = min(
         256,
-        product.depth // _LEAST_DEPTH_SHARE,
+        product.depth // (_LEAST_DEPTH_SHARE // 2 if streams_rows else _LEAST_DEPTH_SHARE),
         _PARTIAL_SUMS // cells,
         int(whole.cycles / _LEAST_PART_CYCLES),
     )
     wide_enough = path.multiply.emit is emit_dots and product.columns >= 256
-    if cells > _FEW_SUMS or parts < 2 or wide_enough or product.loop.name == "bool":
+    if (cells > _FEW_SUMS and not streams_rows) or parts < 2 or wide_enough or product.loop.name == "bool":
         return [whole]
-    share = even_share(product.depth, 1 << parts.bit_length() - 1, 256)
+    share = even_share(product.depth, 1 << parts.bit_length() - 1, 64 if streams_rows else 256)
     *steps, row, column = Layout.dense(
         [*(axis.size for axis in product.stack), product.rows, product.columns], total
     ).strides

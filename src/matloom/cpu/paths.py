@@ -21,7 +21,10 @@ def _ways(target: Target, product: Product) -> Iterator[Path | None]:
     if target.has_one_multiplier and arithmetic == PAIRS and sums_fit and product.rows >= unpacked.FEW_ROWS:
         yield blocked.crossed(target, product)
     if (right.column == right.element.size or product.columns == 1) and arithmetic != LOGIC:
-        yield unpacked.outer(target, product) if product.depth == 1 else unpacked.along_rows(target, product)
+        if product.depth == 1:
+            yield unpacked.outer(target, product)
+        else:
+            yield unpacked.along_rows(target, product) or unpacked.held(target, product)
     if right.row == right.element.size and min(product.rows, product.columns) <= 2 * unpacked.FEW_ROWS:
         yield unpacked.along_depth(target, product, arithmetic)
 

@@ -53,6 +53,7 @@ class Path(NamedTuple):
     left_row_bytes: int = 0  # Of one packed row of a block.
     left_overrun: int = OVERRUN  # Rows that `pack_left` may write beyond those that it is given.
     pack_right: Kernel | None = None
+    room_bytes: int = 0  # Of scratch memory for the multiplier's own use.
     most_rows: int | None = None  # In a task.
     scale: float | None = None  # See `Epilogue`.
     depth_share: int | None = (
@@ -190,9 +191,14 @@ class Schedule:
     def _buffers(self) -> tuple[Buffer, Buffer, Buffer, int]:
         """Left, right and sums, and the bytes of scratch memory that they take."""
         product, path, (rows, _, columns) = self.product, self.path, self.block
-        left, right, sums, size = Buffer(0, product.left.row), Buffer(0, 0), Buffer(-1, product.out.row), 0
+        left, right, sums, size = (
+            Buffer(0, product.left.row),
+            Buffer(0, 0),
+            Buffer(-1, product.out.row),
+            path.room_bytes,
+        )
         if path.pack_right:
-            right = Buffer(0, path.multiply.settings[2])
+            right = Buffer(size, path.multiply.settings[2])
             size += round_up(columns, OVERRUN) * path.arithmetic.word.size // LINE * right.stride
         if path.pack_left:
             left = Buffer(size, path.left_row_bytes, int(self.column_share > columns))
@@ -230,6 +236,7 @@ class Schedule:
             right=right,
             sums=sums,
             left_step=product.left.column,
+            room=0 if path.room_bytes else -1,
             sum_size=total_size,
             part_stride=product.items * product.rows * product.columns * total_size,
         )

@@ -1,77 +1,92 @@
 """Paths that read the right operand where it lies: it is small, or too few rows use it to repay packing."""
 
+from math import lcm
+
 from matloom.cpu import host
-from matloom.cpu.blocked import ROW_BLOCK, WHOLE, casts, depth_block, tile_shape
+from matloom.cpu.blocked import CHUNK, ROW_BLOCK, WHOLE, casts, depth_block, tile_shape
 from matloom.cpu.costs import LATENCY, cached_bytes, crowding, overlapped, tile_cycles
 from matloom.cpu.kernels.access import LINE
 from matloom.cpu.kernels.arithmetic import PAIRS, Arithmetic, plain
 from matloom.cpu.kernels.dots import Dots, emit_dots
+from matloom.cpu.kernels.held import Held, emit_held
 from matloom.cpu.kernels.outer import emit_outer
-from matloom.cpu.kernels.readers import Words, in_place, is_ready
+from matloom.cpu.kernels.readers import in_place, is_ready
 from matloom.cpu.kernels.tiles import Tiling, Walk, emit_tiles
 from matloom.cpu.product import Product
-from matloom.cpu.schedule import OVERRUN, Cycles, Kernel, Path, even_block
+from matloom.cpu.schedule import OVERRUN, Cycles, Kernel, Path, even_block, odd_lines, round_up
 from matloom.cpu.targets import Target
 from matloom.formats.layout import ceil_divide
 
 FEW_ROWS = 32
 
-_SHORT_ROW_BYTES = 2048
+_STREAM_AHEAD = 4 * LINE  # The processor follows long streams itself, and needs little help.
+_RESTART_CYCLES = 300
 _LONGEST_ROW_BYTES = 64 << 10  # In a block. Every thread may pack a copy.
 
 
-def _needs_no_prefetch(product: Product, run_bytes: int) -> bool:
-    """One row against wide numbers is so little work that the loads themselves run far enough ahead."""
-    return product.rows == 1 and product.right.element.size >= 4 and run_bytes > _SHORT_ROW_BYTES
+def _widening(product: Product, arithmetic: Arithmetic) -> float:
+    """Operations for a vector of the right operand."""
+    is_word = is_ready(casts(product.right, product.loop), arithmetic.right)
+    return 0 if is_word else 1.5 if product.right.element.size > 1 else 3
 
 
-def _skinny_walk(product: Product, walk: Walk, span: int) -> tuple[Walk, bool]:
-    """A few of the right operand's rows at a time, from end to end, is the order in which memory is fastest.
-
-    Also tells whether to prefetch.
-    """
-    pitch, row_bytes, is_low = (
-        product.right.row,
-        product.columns * product.right.element.size,
-        product.rows <= 2,
-    )
-    is_short = row_bytes <= _SHORT_ROW_BYTES
-    # Fewer streams are faster, and deeper chunks spread a tile's overhead.
-    depth = 32 if not is_low else 16 if is_short or product.right.element.size < 4 else 8
-    # The processor's own prefetcher follows rows in its caches well enough.
-    is_far = product.depth * row_bytes > (cached_bytes() if is_low else host.caches().l2)
-    is_far &= not _needs_no_prefetch(product, row_bytes)
-    return walk._replace(
-        span=span, chunk=depth, ahead=depth * pitch if is_short else 4 * LINE, pace=pitch
-    ), is_far
+def _effort(product: Product, lanes: int) -> float:
+    """Partial loads are slower, and so are 32-bit multiplies than the dot products that packing would allow."""
+    is_dense = product.loop.is_float or product.right.element.size >= 4
+    return (1.5 if product.columns < lanes else 1) * (1 if is_dense else 2)
 
 
 def along_rows(target: Target, product: Product) -> Path | None:
-    """Tiles on a right operand whose columns are adjacent."""
-    right, arithmetic, l2 = product.right, plain(product.loop), host.caches().l2
+    """Tiles on a right operand whose columns are adjacent, if it fits in cache or is one tile wide."""
+    right, arithmetic, (l1, l2, _) = product.right, plain(product.loop), host.caches()
     reader, shape = in_place(casts(right, product.loop), arithmetic), tile_shape(target, product.rows)
-    lanes, size = target.lanes(arithmetic.word), right.element.size
-    width, vectors = shape[1] * lanes, ceil_divide(product.columns, lanes)
-    total_bytes = product.depth * product.columns * size
-    walk = Walk(0, 0, reader.step_bytes, right.row, 0, WHOLE, depth_block(product.depth, arithmetic))
-    if total_bytes * crowding(right.row) <= l2 // 4 or (vectors <= shape[1] and abs(right.row) <= 4 * LINE):
-        name, block, is_far = "small", (ROW_BLOCK, walk.chunk, 1024), False
-        effort = 1.03 if total_bytes > host.caches().l1 else 1
-    elif product.rows <= FEW_ROWS:
-        walk, is_far = _skinny_walk(product, walk, width if product.rows > shape[0] else WHOLE)
-        name, block = "skinny", (ROW_BLOCK, walk.chunk, l2 // 4 // (product.rows * arithmetic.word.size))
-        effort = 1.15
-    else:
+    lanes, total_bytes = target.lanes(arithmetic.word), product.depth * product.columns * right.element.size
+    vectors = ceil_divide(product.columns, lanes)
+    if total_bytes * crowding(right.row) > l2 // 4 and (vectors > shape[1] or abs(right.row) > 4 * LINE):
         return None
-    # Partial loads are slower, and so are 32-bit multiplies than the dot products that packing would allow.
-    effort *= (1.5 if product.columns < lanes else 1) * (1 if product.loop.is_float or size >= 4 else 2)
-    widening = 0 if isinstance(reader, Words) else 1.5 if size > 1 else 3
-    chunk = min(walk.chunk, product.depth)
-    cycles = (
-        effort * tile_cycles(product.rows, chunk, vectors, shape, widening) * product.depth / max(chunk, 1)
+    walk = Walk(0, 0, reader.step_bytes, right.row, 0, WHOLE, depth_block(product.depth, arithmetic))
+    effort, chunk = (
+        _effort(product, lanes) * (1.03 if total_bytes > l1 else 1),
+        min(walk.chunk, product.depth),
     )
-    multiply = Kernel(emit_tiles, (Tiling(arithmetic, reader, *shape, "rows" if is_far else None),), walk)
-    return Path(name, arithmetic, multiply, (shape[0], width), block, overlapped(cycles, total_bytes))
+    each = tile_cycles(product.rows, chunk, vectors, shape, _widening(product, arithmetic))
+    cycles = overlapped(effort * each * product.depth / max(chunk, 1), total_bytes)
+    multiply = Kernel(emit_tiles, (Tiling(arithmetic, reader, *shape),), walk)
+    tile = (shape[0], shape[1] * lanes)
+    return Path("small", arithmetic, multiply, tile, (ROW_BLOCK, walk.chunk, 1024), cycles)
+
+
+def held(target: Target, product: Product) -> Path | None:
+    """A few rows against a larger right operand whose columns are adjacent."""
+    rows, right, arithmetic, (l1, l2, _) = product.rows, product.right, plain(product.loop), host.caches()
+    if rows > FEW_ROWS:
+        return None
+    lanes, size = target.lanes(arithmetic.word), right.element.size
+    steps, width = (8, 4) if rows == 1 else (4, 3) if target.registers == 16 else (6, 4)
+    unit, column_bytes = lcm(width * lanes, OVERRUN), rows * arithmetic.word.size
+    # Long streams matter most while memory binds. With more rows, it is that the sums stay in the nearest cache.
+    spreads = rows <= 8 or product.columns * column_bytes <= 2 * l1
+    room = min(l2, 512 << 10) // 4 if spreads else l1 * 3 // 4
+    columns = round_up(min(room // column_bytes, product.columns), unit)
+    ahead = _STREAM_AHEAD if spreads else steps * right.row * ceil_divide(1024, columns * size)
+    depth = CHUNK - CHUNK % steps
+    walk = Walk(0, 0, odd_lines(columns * arithmetic.word.size), right.row, 0, 0, depth, ahead)
+    multiply = Kernel(
+        emit_held, (Held(arithmetic, casts(right, product.loop), steps, width, rows == 1, spreads),), walk
+    )
+
+    pieces, singles = divmod(ceil_divide(product.columns, lanes), width)
+    each = 0.58 * rows + (0.5 + _widening(product, arithmetic)) / 2
+    step = (pieces * width + 2 * singles) * each + 12 / steps
+    cycles = overlapped(
+        _effort(product, lanes) * step * product.depth, product.depth * product.columns * size
+    )
+    if spreads:
+        # Each task that takes a share of the columns starts a stream anew on every row.
+        restarts = min(cycles.right / 2, _RESTART_CYCLES * product.depth)
+        cycles = Cycles(cycles.multiply, restarts, cycles.right - restarts)
+    block, room_bytes = (rows, depth, columns), rows * walk.panel_stride
+    return Path("skinny", arithmetic, multiply, (rows, unit), block, cycles, room_bytes=room_bytes)
 
 
 def outer(target: Target, product: Product) -> Path:
@@ -104,18 +119,21 @@ def along_depth(target: Target, product: Product, arithmetic: Arithmetic) -> Pat
     depth = even_block(product.depth, max(chunk, row_bytes // arithmetic.left.size), LINE)
     walk = Walk(0, 0, product.right.column, 0, 0, 0, even_block(depth, chunk, LINE))
     total_bytes = product.depth * product.columns * size
-    if product.items * total_bytes > cached_bytes() and not _needs_no_prefetch(product, product.depth * size):
+    strips = ceil_divide(product.rows, rows)
+    spreads = total_bytes > l2 and product.depth >= 8 * run
+    if spreads and strips == 1:
+        walk = walk._replace(ahead=_STREAM_AHEAD, pace=LINE * size)
+    elif product.items * total_bytes > cached_bytes():
         walk = walk._replace(
             ahead=walk.chunk * size, pace=ceil_divide(LINE * size, ceil_divide(block_rows, rows))
         )
 
-    strips = ceil_divide(product.rows, rows)
     height, widening = product.rows / strips, 0 if is_ready(chain, arithmetic.right) else 1.5
     step = max(LATENCY / (2 if product.rows * columns <= 4 else 1), (height + widening) * columns * 0.55)
     tile = (
         ceil_divide(product.depth, run) * step + 20 + columns * (3 * height + 6 * (product.depth % run > 0))
     )
     cycles = overlapped(strips * ceil_divide(product.columns, columns) * tile, total_bytes)
-    multiply = Kernel(emit_dots, (Dots(arithmetic, chain, rows, columns),), walk)
+    multiply = Kernel(emit_dots, (Dots(arithmetic, chain, rows, columns, spreads),), walk)
     block = (ROW_BLOCK, depth, 1024 if product.rows <= ROW_BLOCK else 64)
     return Path("skinny", arithmetic, multiply, (rows, columns), block, cycles)

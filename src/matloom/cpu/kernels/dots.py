@@ -21,6 +21,8 @@ class Dots(NamedTuple):
     chain: tuple[Element, ...]  # Casts the right operand.
     rows: int
     columns: int
+    # Whether a tile's columns lie evenly apart in the block, so that each runs on into one of the next tile's.
+    spreads: bool = False
 
 
 def _tile(
@@ -112,17 +114,21 @@ def emit_dots(code: Builder, target: Target, spec: Dots) -> None:
                 target.lanes(arithmetic.word) * arithmetic.run * right.element.size,
             )
             edge = Edge(count, code.constant(I64, 0), count == spec.columns)
+            following, apart = code.minimum(columns - first - count, spec.columns), code.constant(I64, 1)
+            if spec.spreads:
+                following, apart = apart, code.select(edge.is_inside, columns // spec.columns, 1)
+                first = code.select(edge.is_inside, first // spec.columns, first)
             # Past the last column, that column is read again.
             tops = [
-                right.offset((first + code.minimum(j, count - 1)) * walk.panel_stride)
+                right.offset((first + apart * code.minimum(j, count - 1)) * walk.panel_stride)
                 for j in range(spec.columns)
             ]
             with code.loop(0, code.maximum(depth, 1), walk.chunk) as offset:
                 length = code.minimum(walk.chunk, depth - offset)
-                # The last chunk looks ahead to the next columns' first.
-                turns = (offset + walk.chunk >= depth) & (walk.ahead != 0)
-                following = code.minimum(columns - first - count, spec.columns) * walk.panel_stride
-                ahead = code.select(turns, following + walk.turn - offset * spec.chain[0].size, walk.ahead)
+                # Looking a whole chunk ahead, the last one looks to the next columns' first.
+                turns = (offset + walk.chunk >= depth) & (walk.ahead == walk.chunk * spec.chain[0].size)
+                onward = following * walk.panel_stride + walk.turn - offset * spec.chain[0].size
+                ahead = code.select(turns, onward, walk.ahead)
                 for number, row, height in row_tiles(code, rows, spec.rows):
                     own = [left.offset((row + i) * walk.left_stride) + offset for i in range(height)]
                     lead = ahead + number * (walk.pace * length >> 6)
@@ -138,13 +144,11 @@ def emit_dots(code: Builder, target: Target, spec: Dots) -> None:
                         may_run_on,
                     )
                     corner, joins = sums.offset(row * walk.sums_stride) + first, adds | offset != 0
-                    deposit(
-                        code,
-                        target,
-                        arithmetic,
-                        [[each] for each in totals],
-                        corner,
-                        walk.sums_stride,
-                        joins,
-                        edge,
-                    )
+                    place = (corner, walk.sums_stride, joins)
+                    for is_spread in code.either(edge.is_inside) if spec.spreads else [False]:
+                        if is_spread:
+                            cells = [vectors.split(each, 1) for each in totals]
+                            offsets = [apart * j for j in range(spec.columns)]
+                            deposit(code, target, arithmetic, cells, *place, offsets=offsets)
+                        else:
+                            deposit(code, target, arithmetic, [[each] for each in totals], *place, edge)
