@@ -8,9 +8,11 @@ from matloom.cpu import host, native, threads
 from matloom.cpu.attention_plan import Plan, Problem
 from matloom.cpu.blocked import CHUNK, WHOLE, tile_shape
 from matloom.cpu.kernels import arithmetic as arithmetics
+from matloom.cpu.kernels.access import STREAM_AHEAD
 from matloom.cpu.kernels.attention import RUN, Settings, emit_attention
 from matloom.cpu.kernels.convert import BFLOAT16, FLOAT32
 from matloom.cpu.kernels.epilogue import Epilogue, Placement, emit_epilogue
+from matloom.cpu.kernels.held import Held, emit_held
 from matloom.cpu.kernels.readers import in_place
 from matloom.cpu.kernels.records import Rows
 from matloom.cpu.kernels.softmax import emit_softmax
@@ -98,6 +100,12 @@ class Forward(Plan):
         score = dots_in_order(
             target, UNZIPPED if self.unzips else self.plain, k, self.rows, queries.stride, scores.stride
         )
+        if v.element.size >= 4:
+            # Memory binds, and is fastest in several streams. With narrower values arithmetic does, and tiles win.
+            shape = (8, 4) if self.rows == 1 else (5, 2) if target.registers == 16 else (6, 4)
+            spec = Held(self.plain, chain_to(v.element, self.total), *shape, self.rows == 1, spreads=True)
+            walk = Walk(scores.stride, totals.stride, totals.stride, v.strides[-2], 0, 0, 0, STREAM_AHEAD)
+            return score, Kernel(emit_held, (spec,), walk)
         reader, depth = in_place(chain_to(v.element, self.total), self.plain), _CHUNK_BYTES // v.element.size
         shape = tile_shape(target, self.rows)
         lanes = target.lanes(self.plain.word)
@@ -142,9 +150,10 @@ class Forward(Plan):
         queries, totals = (
             scratch.rows(token_block * self.shared, each) for each in (self.width, self.value_width)
         )
-        scores, keys, values = scratch.rows(strip, key_block), Rows(0, 0), Rows(0, 0)
+        scores, keys = scratch.rows(strip, key_block), Rows(0, 0)
         if self.decodes:
             pack_keys = pack_values = None
+            values = scratch.rows(self.rows, self.value_width)
             score, mix = self._in_place(queries, scores, totals)
         else:
             keys, values = scratch.panels(key_block, self.width), scratch.panels(self.value_width, key_block)

@@ -15,6 +15,9 @@ import llvmlite.binding as llvm
 TRIPLE: str = llvm.get_process_triple()
 ARCHITECTURE = {"arm64": "aarch64"}.get(TRIPLE.split("-")[0], TRIPLE.split("-")[0])
 
+HUGE_PAGE, MADV_HUGEPAGE = 2 << 20, 14
+
+_ADVISE = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)
 _CPU_FOLDER = Path("/sys/devices/system/cpu")
 _GROUPS_FOLDER, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _AT_HWCAP, _HWCAP_DOTPROD = 16, 1 << 20
@@ -159,9 +162,18 @@ def yield_function() -> int:
     return address_of(ctypes.CDLL(None), "sched_yield")
 
 
+@cache
 def huge_page_function() -> int:
     """The address of `madvise` where it can ask for huge pages, else 0."""
     return address_of(ctypes.CDLL(None), "madvise") if sys.platform == "linux" else 0
+
+
+def ask_for_huge_pages(address: int, size: int) -> None:
+    """For new memory: its first touch then takes one page fault in place of 512."""
+    if advise := huge_page_function():
+        start, end = address + -address % HUGE_PAGE, (address + size) // HUGE_PAGE * HUGE_PAGE
+        if start < end:
+            _ADVISE(advise)(start, end - start, MADV_HUGEPAGE)
 
 
 def is_forked() -> bool:

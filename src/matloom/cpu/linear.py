@@ -12,6 +12,7 @@ from matloom.cpu import host, threads
 from matloom.cpu.blocked import packed_path, tile_shape, with_left
 from matloom.cpu.costs import tile_cycles, with_output
 from matloom.cpu.kernels import arithmetic as arithmetics
+from matloom.cpu.kernels.access import STREAM_AHEAD
 from matloom.cpu.kernels.convert import BFLOAT16, FLOAT32, FLOAT64
 from matloom.cpu.kernels.driver import Axis
 from matloom.cpu.kernels.groups import GroupTiling, emit_rounder, method_for
@@ -65,8 +66,7 @@ def _streamed(
     depth = min(max(1, room // rows), ceil_divide(max(product.depth, 1), chunk)) * chunk
     ahead, columns = _AHEAD * PANEL_ROWS // span, _COLUMN_BLOCK
     if tiling.rows <= 2 and span > PANEL_ROWS:
-        # The processor follows long streams itself, and needs less help.
-        tiling, ahead, columns = replace(tiling, spreads=True), max(ahead // 2, 256), 8 * _COLUMN_BLOCK
+        tiling, ahead, columns = replace(tiling, spreads=True), max(ahead // 2, STREAM_AHEAD), 8 * _COLUMN_BLOCK
     walk = Walk(0, 0, strides.codes, size, strides.scales, span, chunk, ahead=ahead, pace=size)
     if (strips := ceil_divide(rows, tiling.rows)) > 1:
         # Each strip asks for its share of the next chunk, so that memory is never idle.

@@ -3,7 +3,7 @@
 from typing import Any
 
 from matloom.cpu import native
-from matloom.cpu.kernels.access import LINE
+from matloom.cpu.kernels.access import LINE, STREAM_AHEAD
 from matloom.cpu.kernels.arithmetic import Arithmetic
 from matloom.cpu.kernels.convert import FLOAT32, FLOAT64, Element
 from matloom.cpu.kernels.dots import Dots, emit_dots
@@ -102,9 +102,12 @@ def dots_in_order(
         height, columns = 4, 2  # Each strip of rows loads and widens the right operand anew.
     pace = ceil_divide(LINE * size, ceil_divide(rows, height))
     walk = Walk(left_stride, sums_stride, stride, 0, 0, 0, _DOT_CHUNK, _DOT_CHUNK * size, pace=pace)
-    if stride == right.shape[-1] * size and right.shape[-1] <= _DOT_CHUNK:
-        # Between them the columns ask for what follows from end to end, which memory serves fastest.
+    # Memory binds for wide numbers, which repays storing a tile's sums one by one.
+    spreads = size >= 4 and rows <= height
+    if spreads:
+        walk = walk._replace(ahead=STREAM_AHEAD)
+    elif stride == right.shape[-1] * size and right.shape[-1] <= _DOT_CHUNK:
+        # Between them the columns ask for what follows from end to end.
         walk = walk._replace(pace=pace * columns, sweep=LINE - stride, turn=_DOTS_AHEAD)
-    return Kernel(
-        emit_dots, (Dots(arithmetic, chain_to(right.element, arithmetic.right), height, columns),), walk
-    )
+    chain = chain_to(right.element, arithmetic.right)
+    return Kernel(emit_dots, (Dots(arithmetic, chain, height, columns, spreads),), walk)

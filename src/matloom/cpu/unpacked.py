@@ -5,7 +5,7 @@ from math import lcm
 from matloom.cpu import host
 from matloom.cpu.blocked import CHUNK, ROW_BLOCK, WHOLE, casts, depth_block, tile_shape
 from matloom.cpu.costs import LATENCY, cached_bytes, crowding, overlapped, tile_cycles
-from matloom.cpu.kernels.access import LINE
+from matloom.cpu.kernels.access import LINE, STREAM_AHEAD
 from matloom.cpu.kernels.arithmetic import PAIRS, Arithmetic, plain
 from matloom.cpu.kernels.dots import Dots, emit_dots
 from matloom.cpu.kernels.held import Held, emit_held
@@ -19,7 +19,6 @@ from matloom.formats.layout import ceil_divide
 
 FEW_ROWS = 32
 
-_STREAM_AHEAD = 4 * LINE  # The processor follows long streams itself, and needs little help.
 _RESTART_CYCLES = 300
 _LONGEST_ROW_BYTES = 64 << 10  # In a block. Every thread may pack a copy.
 
@@ -68,7 +67,7 @@ def held(target: Target, product: Product) -> Path | None:
     spreads = rows <= 8 or product.columns * column_bytes <= 2 * l1
     room = min(l2, 512 << 10) // 4 if spreads else l1 * 3 // 4
     columns = round_up(min(room // column_bytes, product.columns), unit)
-    ahead = _STREAM_AHEAD if spreads else steps * right.row * ceil_divide(1024, columns * size)
+    ahead = STREAM_AHEAD if spreads else steps * right.row * ceil_divide(1024, columns * size)
     depth = CHUNK - CHUNK % steps
     walk = Walk(0, 0, odd_lines(columns * arithmetic.word.size), right.row, 0, 0, depth, ahead)
     multiply = Kernel(
@@ -122,7 +121,7 @@ def along_depth(target: Target, product: Product, arithmetic: Arithmetic) -> Pat
     strips = ceil_divide(product.rows, rows)
     spreads = total_bytes > l2 and product.depth >= 8 * run
     if spreads and strips == 1:
-        walk = walk._replace(ahead=_STREAM_AHEAD, pace=LINE * size)
+        walk = walk._replace(ahead=STREAM_AHEAD, pace=LINE * size)
     elif product.items * total_bytes > cached_bytes():
         walk = walk._replace(
             ahead=walk.chunk * size, pace=ceil_divide(LINE * size, ceil_divide(block_rows, rows))

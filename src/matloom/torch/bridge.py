@@ -11,6 +11,7 @@ A prepared call depends on layouts and threads alone, so it is kept under a key 
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
+from math import prod
 
 import torch
 from torch import Tensor
@@ -56,6 +57,13 @@ def layout_of(tensor: Tensor) -> Layout:
     return Layout(tuple(tensor.shape), tuple(step * element.size for step in tensor.stride()), element)
 
 
+def _large_empty(*arguments: object) -> Tensor:
+    """In huge pages, as NumPy's large arrays are. In small ones, page faults can take longer than the product."""
+    result: Tensor = _empty_strided(*arguments)
+    host.ask_for_huge_pages(result.data_ptr(), result.nbytes)
+    return result
+
+
 def new_result(
     shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None
 ) -> tuple[Layout, Callable[[], Tensor]]:
@@ -64,7 +72,8 @@ def new_result(
     if strides is None:
         strides = [step // element.size for step in Layout.dense([max(n, 1) for n in shape], element).strides]
     layout = Layout(tuple(shape), tuple(step * element.size for step in strides), element)
-    return layout, partial(_empty_strided, layout.shape, tuple(strides), dtype)
+    is_large = prod(shape) * element.size >= 2 * host.HUGE_PAGE
+    return layout, partial(_large_empty if is_large else _empty_strided, layout.shape, tuple(strides), dtype)
 
 
 def sum_dtype(tensor: Tensor) -> torch.dtype:

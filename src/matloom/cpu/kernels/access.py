@@ -6,6 +6,7 @@ from matloom.cpu.targets import Target
 from matloom.jit import Builder, Operand, Pointer, Value
 
 LINE = 64  # Bytes in a cache line, and in one step of a packed panel.
+STREAM_AHEAD = 4 * LINE  # To prefetch along one of several long streams, which the processor follows itself.
 
 
 def load(

@@ -86,7 +86,7 @@ class Settings(NamedTuple):
     finish: Plug
     queries: Rows
     keys: Rows
-    values: Rows
+    values: Rows  # Packed, or else the room of `held`.
     scores: Rows
     totals: Rows
 
@@ -226,7 +226,7 @@ class _Forward(AttentionTask):
                 )
                 self.between(settings.softmax, strip, scores, totals)
                 self.call(
-                    settings.mix, scores, values, 0, totals, height, 0, geometry.value_width, skipped, live, 1
+                    settings.mix, scores, values, self.row(settings.values), totals, height, 0, geometry.value_width, skipped, live, 1
                 )
 
     def rearrange(self, buffer: Rows, width: Value, unzips: bool) -> None:

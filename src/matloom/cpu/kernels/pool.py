@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from matloom.cpu.host import HUGE_PAGE, MADV_HUGEPAGE
 from matloom.cpu.kernels import ENTRY
 from matloom.jit import I32, I64, PTR, Builder, Operand, Pointer, Value
 
@@ -21,7 +22,6 @@ _STATE, _LOCK, _OWNER, _CURSOR, _SCRATCH, _SCRATCH_BYTES, _ALLOCATION = 0, 1, 2,
 _BUSY, _WORKERS = 3, 4  # In mailbox 0, which has no worker.
 _PAUSES_PER_YIELD = 64
 _YIELDS_BEFORE_SLEEP = 400  # About a millisecond.
-_HUGE_PAGE, _MADV_HUGEPAGE = 2 << 20, 14
 _MOST_WITH_HUGE_PAGES = 8  # Threads. Rounding up for more would take too much memory.
 _OBJECT_HEADER = object.__basicsize__  # An ndarray's data pointer follows it, and its type ends it.
 _BYTES_HEADER = bytes.__basicsize__ - 1
@@ -187,15 +187,15 @@ class _Pool:
         code, links = self.code, self.links
         with code.when(box[_SCRATCH_BYTES] < size, rarely=True):
             # In huge pages a packed block falls evenly over the second-level cache.
-            huge = lasting & (links.madvise != 0) & (size >= _HUGE_PAGE // 16)
-            unit = code.select(huge, _HUGE_PAGE, 4096)
+            huge = lasting & (links.madvise != 0) & (size >= HUGE_PAGE // 16)
+            unit = code.select(huge, HUGE_PAGE, 4096)
             rounded = size + unit - 1 & -unit
             code.call(links.PyMem_RawFree, box[_ALLOCATION])
             box[_ALLOCATION] = code.call(links.PyMem_RawMalloc, rounded + unit, returns=I64)
             box[_SCRATCH] = box[_ALLOCATION] + unit - 1 & -unit
             box[_SCRATCH_BYTES] = code.select(box[_ALLOCATION] == 0, 0, rounded)
             with code.when(huge & (box[_ALLOCATION] != 0)):
-                code.call(links.madvise, box[_SCRATCH], rounded, code.constant(I32, _MADV_HUGEPAGE))
+                code.call(links.madvise, box[_SCRATCH], rounded, code.constant(I32, MADV_HUGEPAGE))
 
     def share(self, job: Any, region: Region) -> None:
         """Run one step of a stage on several threads."""
