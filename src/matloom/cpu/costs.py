@@ -2,6 +2,7 @@
 
 from matloom.cpu import host
 from matloom.cpu.kernels.packing import Packing
+from matloom.cpu.kernels.tiles import emit_tiles
 from matloom.cpu.product import Product
 from matloom.cpu.schedule import Cycles, Path, round_up, sums_go_to_out
 from matloom.cpu.targets import Target
@@ -62,7 +63,10 @@ def with_output(path: Path, target: Target, product: Product) -> Path:
     """Add the cycles to call the kernels, and to get the sums into `out`."""
     out, total, per_row = product.out, path.arithmetic.total, 0
     lanes = target.lanes(total.storage)
-    if product.columns % min(lanes, path.tile[1]):
+    # Tiles store whole vectors unless their rows are short and lie apart, or are added to.
+    is_dense = out.row == product.columns * total.size and product.depth <= path.block[1]
+    is_whole = is_dense and path.multiply.emit is emit_tiles and sums_go_to_out(product, total)
+    if product.columns % min(lanes, path.tile[1]) and not is_whole:
         per_row += ceil_divide(product.depth, path.block[1]) * _PARTIAL_STORE
     if out.column != out.element.size and product.columns > 1:
         per_row += product.columns * (2 if abs(out.column) < 1024 else 5) + 10

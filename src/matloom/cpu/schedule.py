@@ -20,6 +20,7 @@ OVERRUN = 16  # Packers write up to a multiple of this many rows, columns and wo
 
 _CYCLES_PER_THREAD = 10_000  # Less work than this does not repay waking a thread.
 _CYCLES_PER_TASK = 600
+_SHARED_LINE_CYCLES = 100
 _SCRATCH_BYTES, _SCRATCH_BYTES_PER_THREAD = 32 << 20, 6 << 20
 _SETTINGS_WORDS = words_in(Settings)
 
@@ -158,12 +159,16 @@ class Schedule:
         if self.threads == 1 or items >= 8 * self.threads:
             return self._within_memory(1, 1)
 
+        writes = ceil_divide(product.depth, self.path.block[1]) if self.in_out else self.parts
+
         def duration(shares: tuple[int, int]) -> float:
             height, width = min(1, shares[0] / product.rows), min(1, shares[1] / product.columns)
             task = cycles.multiply * height * width + cycles.left * height + cycles.right * width
+            # Neighbours within a row fight over the cache line between them, each time that they write it.
+            task += _SHARED_LINE_CYCLES * shares[0] * writes * (width < 1)
             rounds = ceil_divide(items * self._pieces(*shares), self.threads)
             # Some thread is always slower, and the others wait for a part of its last task.
-            return (task / self.parts + _CYCLES_PER_TASK) * (rounds + 0.12)
+            return (task / self.parts + _CYCLES_PER_TASK) * (rounds + 0.08)
 
         counts = {ceil_divide(rounds * self.threads, items) for rounds in (1, 2, 4, 8)}
         return min(

@@ -226,7 +226,17 @@ class _Forward(AttentionTask):
                 )
                 self.between(settings.softmax, strip, scores, totals)
                 self.call(
-                    settings.mix, scores, values, self.row(settings.values), totals, height, 0, geometry.value_width, skipped, live, 1
+                    settings.mix,
+                    scores,
+                    values,
+                    self.row(settings.values),
+                    totals,
+                    height,
+                    0,
+                    geometry.value_width,
+                    skipped,
+                    live,
+                    1,
                 )
 
     def rearrange(self, buffer: Rows, width: Value, unzips: bool) -> None:

@@ -13,7 +13,7 @@ from matloom.jit import I32, Builder, Operand, Pointer, Value
 class Edge(NamedTuple):
     """A last vector, in which only `columns` lanes from `first_lane` on are the tile's own.
 
-    If it `is_inside` the block, the lanes before them belong to the tile on the left, or there are none.
+    If it `is_inside` the block it is stored whole: any lanes before them belong to the tile on the left.
     """
 
     columns: Value
@@ -48,18 +48,29 @@ def deposit(
         for (at, _), result in zip(cells, results, strict=True):
             store(code, target, at, result.value, count)
 
-    for is_whole in code.either(edge.is_inside) if edge else [True]:
-        if is_whole or not edge:
-            first = corner + -edge.first_lane if edge else corner
-            rows = zip(
-                accumulate([stride] * (len(totals) - 1), Pointer.offset, initial=first), totals, strict=True
-            )
-            write([(at + j, total) for at, row in rows for j, total in zip(offsets, row, strict=True)], None)
-            continue
-        # A loop, since partial stores are long.
+    def write_rows(first: Pointer, count: Value | None) -> None:
+        starts = accumulate([stride] * (len(totals) - 1), Pointer.offset, initial=first)
+        rows = zip(starts, totals, strict=True)
+        write([(at + j, total) for at, row in rows for j, total in zip(offsets, row, strict=True)], count)
+
+    def write_parts(edge: Edge) -> None:
+        # A loop, since partial stores are long where they are not one instruction.
         room = code.buffer(corner.element, (len(totals) + 1) * lanes)
         for i, (total,) in enumerate(totals):
             room[i * lanes] = total
         with code.loop(len(totals)) as row_number:
             own = room.vector(row_number * lanes + edge.first_lane, lanes)
             write([(corner.offset(row_number * stride), own)], edge.columns)
+
+    if not edge:
+        write_rows(corner, None)
+        return
+    for is_whole in code.either(edge.is_inside):
+        if is_whole:
+            write_rows(corner + -edge.first_lane, None)
+            continue
+        for is_masked in code.either(edge.first_lane == 0) if target.has("store_partial") else [False]:
+            if is_masked:
+                write_rows(corner, edge.columns)
+            else:
+                write_parts(edge)

@@ -65,6 +65,11 @@ class Tiling:
         return self.reader.words * self.arithmetic.run
 
     @property
+    def slides(self) -> bool:
+        """Whether a tile's last vector may move back over its neighbour, to end with the last column."""
+        return self.rows > 2 and self.vectors > 1 and self.reader.words == 1 and not self.streams
+
+    @property
     def left_step_bytes(self) -> int:
         return self.reader.words * self.arithmetic.word.size
 
@@ -118,6 +123,9 @@ class Multiplier:
         self.sums = sums.pointer(tiling.arithmetic.total.storage)
         self.lanes = target.lanes(self.sums.element)
         self.left_step = self.walk.left_step if tiling.is_left_transposed else tiling.left_step_bytes
+        self.is_row = self.walk.panel_stride == tiling.reader.step_bytes  # An array's own, and not panels.
+        # A vector cannot lie across two panels.
+        self.can_slide = self.is_row | (self.lanes < tiling.reader.width)
 
     def block(self) -> None:
         code, walk, tiling = self.code, self.walk, self.tiling
@@ -159,9 +167,12 @@ class Multiplier:
             tiling.vectors,
             *(each for each in (4, 2) if each < tiling.vectors and tiling.rows <= 2),
         ):
-            edge = last - (last - first & width * self.lanes - 1)
-            with code.loop(first, edge, width * self.lanes) as column:
-                self.tile(left, starts, column, width, None)
+            size = width * self.lanes
+            slack = code.select(self.can_slide, self.lanes - 1, 0) if tiling.slides else 0
+            edge = first + (last - first + slack & -size)
+            with code.loop(first, edge, size) as column:
+                slide = code.minimum(last - column - size, 0) if tiling.slides else None
+                self.tile(left, starts, column, width, None, slide)
             first = edge
         with code.loop(first, last, self.lanes) as column:
             self.tile(left, starts, column, 1, code.minimum(last - column, self.lanes))
@@ -184,7 +195,13 @@ class Multiplier:
         return -vectors.fold(total.value, arithmetic.combine)
 
     def tile(
-        self, left: list[Pointer], starts: list[Any], column: Value, width: int, count: Value | None
+        self,
+        left: list[Pointer],
+        starts: list[Any],
+        column: Value,
+        width: int,
+        count: Value | None,
+        slide: Value | None = None,
     ) -> None:
         code, walk, tiling, reader, lanes = self.code, self.walk, self.tiling, self.tiling.reader, self.lanes
         corner = self.sums.offset(self.row * walk.sums_stride) + column
@@ -202,7 +219,7 @@ class Multiplier:
             self.right, self.scales, (walk.panel_stride, walk.scales_stride), self.column + column
         )
         codes, scales = codes.offset(skipped * walk.step_stride), scales + skipped * reader.width
-        edge, readable = (None, None) if count is None else self.edge(column, count)
+        edge, readable = (None, None) if count is None else self.edge(len(left), column, count)
         codes += -edge.first_lane if edge else 0
         places = [p * self.apart for p in range(width * lanes // taken)]
         panels = [codes.offset(walk.panel_stride * place) for place in places]
@@ -210,6 +227,11 @@ class Multiplier:
             panels = [(codes := code.opaque(codes)), *(codes + p * taken for p in range(1, len(panels)))]
         else:
             panels = [*map(code.opaque, panels)]
+        offsets = [place * taken + lane for place in places for lane in range(0, taken, lanes)]
+        if slide is not None:
+            panels = [panel + lane for panel in panels for lane in range(0, taken, lanes)]
+            panels[-1], offsets[-1] = code.opaque(panels[-1] + slide), offsets[-1] + slide
+            taken, places = lanes, [0] * width
         # Byte offsets: into the rows, the panels and their scales, and of what to ask for.
         along, reached, scaled = (code.variable(I64, 0) for _ in range(3))
         wanted = code.variable(I64, self.ahead + self.number * walk.lead + column * walk.sweep)
@@ -275,10 +297,9 @@ class Multiplier:
         advance(1, self.steps)
         totals = [[total.value for total in row] for row in sums]
         adds = self.adds | self.offset != 0
-        offsets = [place * taken + lane for place in places for lane in range(0, taken, lanes)]
         deposit(code, self.target, tiling.arithmetic, totals, corner, walk.sums_stride, adds, edge, offsets)
 
-    def edge(self, column: Value, count: Value) -> tuple[Edge, Value | None]:
+    def edge(self, height: int, column: Value, count: Value) -> tuple[Edge, Value | None]:
         """The last `count` columns, and how many lanes to read for them. Whole vectors are faster than parts.
 
         Panels are padded, and an array's own row can be read from further back unless it is too short.
@@ -286,12 +307,14 @@ class Multiplier:
         code, lanes = self.code, self.lanes
         if self.tiling.streams == "panels":
             return Edge(count, code.constant(I64, 0), count == lanes), None
-        is_row = self.walk.panel_stride == self.tiling.reader.step_bytes
-        is_short = is_row & (self.column + column + count < lanes)
-        back = code.select(is_row & ~is_short, lanes - count, 0)
-        return Edge(count, back, (count + back == lanes) & (back <= column)), code.select(
-            is_short, count, lanes
-        )
+        is_short = self.is_row & (self.column + column + count < lanes)
+        back = code.select(self.is_row & ~is_short, lanes - count, 0)
+        is_inside = (count + back == lanes) & (back <= column)
+        # Short rows that lie end to end are stored whole too, as long as later rows overwrite the excess.
+        is_dense = (self.walk.sums_stride == count * self.sums.element.size) & (count == self.columns)
+        is_covered = (self.rows - self.row - height + 1) * count >= lanes
+        overruns = is_dense & is_covered & (self.adds | self.offset | back == 0)
+        return Edge(count, back, is_inside | overruns), code.select(is_short, count, lanes)
 
     def prefetch(self, left: list[Pointer], corner: Pointer, column: Value) -> None:
         """Ask for this tile's sums, and for a share of the rows that the next strip will need."""
