@@ -85,6 +85,20 @@ class Builder(Listing):
                 self.leave(write(self, *own))
         return self._call(f"@{name}", arguments[0].type, arguments)
 
+    def in_turns(self, write: Callable[[Value], Value], items: Sequence[Value]) -> list[Value]:
+        """`write(item)` for each, an instruction of one after the same of the other. It must not branch.
+
+        A processor looks too little ahead to overlap long chains of steps that stand one after another.
+        """
+        start = len(self.lines)
+        results = [write(item) for item in items]
+        length = (len(self.lines) - start) // len(items)
+        chains = [self.lines[start + length * each :][:length] for each in range(len(items))]
+        self.lines[start : start + length * len(items)] = (
+            line for step in zip(*chains, strict=True) for line in step
+        )
+        return results
+
     def inline_assembly(self, text: str, constraints: str, result: Type | None, *arguments: Value) -> Any:
         """It is never moved or removed. Any text needs the target's assembler."""
         return self._call(f'asm sideeffect "{text}", "{constraints}"', result, arguments)

@@ -4,6 +4,7 @@ A finisher is `finish(settings, sums, out, bias, scales, row, rows, column, colu
 block, and the others at the start of their matrices. `sums` may be the block of `out` itself.
 """
 
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from matloom.cpu.kernels import ENTRY
@@ -14,6 +15,8 @@ from matloom.cpu.targets import Target
 from matloom.jit import F32, I64, PTR, Builder, Operand, Value
 
 FINISHER = (PTR, PTR, PTR, PTR, PTR, I64, I64, I64, I64)
+
+_TOGETHER = 4  # Vectors.
 
 
 class Placement(NamedTuple):
@@ -51,24 +54,31 @@ def emit_epilogue(code: Builder, target: Target, spec: Epilogue) -> None:
             )
             return cast(code, target, stored, element, total)
 
+        def read(j: Value, count: Value | None) -> Value:
+            value = load(code, target, source + j, lanes, count)
+            if spec.scale is not None:
+                factors = load(code, target, scales.pointer(F32) + left + j, lanes, count)
+                value *= factors.to(total.storage) * spec.scale
+            return value + bias_at(spec.bias, top + i, left + j, count) if spec.bias else value
+
+        def finish(positions: list[Value], count: Value | None) -> None:
+            values = [read(j, count) for j in positions]
+            if spec.activation:
+                values = code.in_turns(partial(ACTIVATIONS[spec.activation], code), values)
+            for j, value in zip(positions, values, strict=True):
+                at = destination + j if spec.adjacent else destination.offset(j * place.out_column)
+                gap = None if spec.adjacent else place.out_column
+                store(code, target, at, cast(code, target, value, *spec.chain), count, gap)
+
         with code.loop(rows) as i:
             source = sums.pointer(total.storage).offset(i * place.sums_row)
             destination = out.pointer(spec.chain[-1].storage).offset(
                 (top + i) * place.out_row + left * place.out_column
             )
-            for j, count in runs(code, columns, lanes):
-                value = load(code, target, source + j, lanes, count)
-                if spec.scale is not None:
-                    factors = load(code, target, scales.pointer(F32) + left + j, lanes, count)
-                    value *= factors.to(total.storage) * spec.scale
-                if spec.bias:
-                    value += bias_at(spec.bias, top + i, left + j, count)
-                if spec.activation:
-                    value = ACTIVATIONS[spec.activation](code, value)
-                value = cast(code, target, value, *spec.chain)
-                if spec.adjacent:
-                    store(code, target, destination + j, value, count)
-                else:
-                    store(
-                        code, target, destination.offset(j * place.out_column), value, count, place.out_column
-                    )
+            done: Operand = 0
+            if spec.activation not in (None, "relu"):
+                done = columns & -_TOGETHER * lanes
+                with code.loop(0, done, _TOGETHER * lanes) as j:
+                    finish([j + each * lanes for each in range(_TOGETHER)], None)
+            for j, count in runs(code, columns - done, lanes):
+                finish([done + j], count)

@@ -8,6 +8,8 @@ from matloom.cpu.kernels.tiles import MULTIPLIER, Walk
 from matloom.cpu.targets import Target
 from matloom.jit import Builder, Value
 
+_AHEAD = 1024  # Bytes.
+
 
 def emit_outer(code: Builder, target: Target, arithmetic: Arithmetic, chain: tuple[Element, ...]) -> None:
     """The right operand is one row of adjacent numbers, which `chain` casts."""
@@ -32,5 +34,6 @@ def emit_outer(code: Builder, target: Target, arithmetic: Arithmetic, chain: tup
                 write(0, None)
                 first = lanes - (row.to(columns.type) // arithmetic.word.size & lanes - 1)
                 with code.loop(first, columns - lanes, lanes) as j:
+                    (row + j).offset(_AHEAD).prefetch(write=True)
                     write(j, None)
                 write(columns - lanes, None)

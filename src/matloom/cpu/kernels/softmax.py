@@ -6,6 +6,7 @@ keys `start` to `start + keys`, in rows with room for a whole last vector, and e
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from matloom.cpu.kernels import ENTRY, activations
@@ -110,6 +111,9 @@ class _Strip:
         stored = load(code, self.target, at, lanes, count, gap)
         return cast(code, self.target, stored, element, self.spec.total) if element.is_float else stored != 0
 
+    def weights(self, scores: Value) -> Value:
+        return vectors.join(self.code.in_turns(partial(weight, self.code), vectors.split(scores, self.lanes)))
+
     def before(self, count: Value) -> Value:
         return self.code.constant(I32, range(self.lanes)) < count.to(I32)
 
@@ -169,7 +173,7 @@ def emit_softmax(code: Builder, target: Target, spec: Softmax) -> None:
             peak, mass = finite_peak(code, state.shift[0]), code.variable(number.vector(lanes), 0)
             decay = weight(code, (state.peak[0] - peak).splat(lanes))
             for key, width, _ in strip.runs(strip.keys, _WAYS):
-                row[key] = weights = weight(code, row.vector(key, width) - peak)
+                row[key] = weights = strip.weights(row.vector(key, width) - peak)
                 while weights.type.lanes > lanes:
                     low, high = vectors.split(weights, weights.type.lanes // 2)
                     weights = low + high
@@ -189,6 +193,6 @@ def emit_softmax_gradient(code: Builder, target: Target, spec: Softmax) -> None:
             for key, width, count in strip.runs(strip.visible, _WAYS):
                 # The forward pass may have summed in another order, and found a peak that is a little lower.
                 below = code.minimum(0.0, strip.scores(row, key, width, count) - peak)
-                row[key] = probabilities = weight(code, below) * share
+                row[key] = probabilities = strip.weights(below) * share
                 result = probabilities * ((gradients.vector(key, width) - shift) * strip.scale)
                 gradients[key] = result if count is None else code.select(strip.before(count), result, 0.0)

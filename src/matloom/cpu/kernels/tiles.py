@@ -67,7 +67,7 @@ class Tiling:
     @property
     def slides(self) -> bool:
         """Whether a tile's last vector may move back over its neighbour, to end with the last column."""
-        return self.rows > 2 and self.vectors > 1 and self.reader.words == 1 and not self.streams
+        return self.vectors > 1 and self.reader.words == 1 and not self.streams
 
     @property
     def left_step_bytes(self) -> int:
