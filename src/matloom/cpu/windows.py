@@ -6,7 +6,7 @@ from matloom.cpu import host, native
 from matloom.cpu.images import Convolution
 from matloom.cpu.kernels.digits import Digit
 from matloom.cpu.kernels.windows import Reduction, Settings, Side, emit_windows
-from matloom.cpu.schedule import OVERRUN, even_block, even_share
+from matloom.cpu.schedule import OVERRUN, even_block, even_share, odd_lines
 from matloom.cpu.targets import Target
 from matloom.cpu.threads import Stage
 from matloom.cpu.views import View, gatherer, plugged, scatterer
@@ -64,10 +64,11 @@ def stage(
     (x, w, out), total = convolution[:3], convolution.total
     channels, work = w.groups.size * w.batch.size, cycles(target, convolution)
     is_channels_last = abs(x.groups.stride) < abs(x.width.stride)
-    block = even_block(
-        channels, _MOST_CHANNELS if is_channels_last and reduction != "correlate" else OVERRUN, OVERRUN
-    )
-    pixel = block * total.size
+    most = _MOST_CHANNELS if is_channels_last and reduction != "correlate" else OVERRUN
+    if w.height.size * w.width.size > 9 * convolution.down.stride * convolution.across.stride:
+        most = min(most, 3 * OVERRUN)  # Large windows are bound by the cache that their band is staged in.
+    block = even_block(channels, most, OVERRUN)
+    pixel = odd_lines(block * total.size)
     down, across = _sides(convolution, host.caches().l2 // 8 // pixel)
     bands = x.batch.size * ceil_divide(down.size, down.band) * ceil_divide(across.size, across.band)
     blocks, threads = ceil_divide(channels, block), max(1, min(threads, int(work / _CYCLES_PER_THREAD)))
@@ -76,7 +77,7 @@ def stage(
     band_share = even_share(bands, shares, 1)
     results = (down.reach(down.band) * across.reach(across.band) + OVERRUN) * pixel
     taps = results + (down.band * across.band + OVERRUN) * pixel
-    settings = Settings(channels, block, bands, band_share, results, taps)
+    settings = Settings(channels, block, pixel, bands, band_share, results, taps)
 
     image = convolution.padded_image(down.padded, across.padded, (Digit(w.batch.size, 0), x.groups))
     weights = View.of(w.element, (w.width, w.height), (w.batch, w.groups), w.offset)

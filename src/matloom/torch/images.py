@@ -80,12 +80,13 @@ def is_left_to_torch(x: Tensor, w: Tensor, layer: nn.Conv2d) -> bool:
     pixels = x.numel() // max(x.shape[-3], 1) // (layer.stride[0] * layer.stride[1])
     if pixels * w.numel() < _FEWEST_MULTIPLICATIONS:
         return True
-    is_depthwise = channels == 1 and layer.groups > 3
-    if x.shape[-3] == 1 or x.stride(-3) != 1 or height * width == 1 or is_depthwise:
+    if x.shape[-3] == 1 or x.stride(-3) != 1 or height * width == 1:
         return False
-    # With channels last torch reads patches where they lie. A few filters do not repay gathering short runs,
-    # and of strided layers, which Winograd's method does not serve, only the backward pass gains.
-    if channels < 16:
+    # With channels last torch reads patches where they lie. Small depthwise windows and a few filters do not
+    # repay gathering. Of strided layers, which Winograd's method does not serve, only the backward pass gains.
+    if channels == 1 and layer.groups > 3:
+        return height * width <= 9 and not needs_grad(x, w)
+    if channels < 16 or (channels == 16 and layer.groups > 1):
         return filters <= 32 * layer.groups
     return 1 < layer.stride[1] < width and pixels >= _MANY_PIXELS and not needs_grad(x, w)
 

@@ -50,6 +50,7 @@ class Settings(NamedTuple):
 
     channels: Any
     channel_block: Any
+    pixel: Any  # Bytes from one to the next in scratch memory.
     bands: Any
     band_share: Any
     # Offsets into scratch memory, where the staged band comes first.
@@ -73,7 +74,7 @@ class _Task:
         base = sides + 16 * len(Side._fields)
         self.settings = s = base.fields(Settings)
         self.gather, self.gather_second, self.scatter = read_plugs(code, base, Settings, 3)
-        self.operands, self.pixel = self.addresses.fields(Operands), s.channel_block * total.size
+        self.operands, self.pixel = self.addresses.fields(Operands), s.pixel
         self.staged, self.results, self.taps = (
             scratch.pointer(self.word).offset(at) for at in (0, s.results, s.taps)
         )
@@ -189,7 +190,7 @@ class _Task:
     def correlate(self) -> None:
         code, lanes, pixel, (_, second, out, _) = self.code, self.lanes, self.pixel, self.operands
         zeros = code.constant(self.word.vector(lanes), 0)
-        with code.loop(0, self.tap_count * self.settings.channel_block, lanes) as index:
+        with code.loop(0, self.tap_count * pixel // self.word.size, lanes) as index:
             self.taps[index] = zeros
         corner, tap_down, tap_across = self.tap_steps()
         row_step, step = self.down.stride * self.staged_width * pixel, self.across.stride * pixel
