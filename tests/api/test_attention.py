@@ -206,3 +206,9 @@ def test_shapes_that_do_not_agree_are_named(q, k, v, mask):
 def test_other_bad_arguments_are_named(change, error, words):
     with pytest.raises(error, match=words):
         matloom.attention(**dict.fromkeys("qkv", np.ones((2, 2))) | change)
+
+
+@pytest.mark.parametrize("width", [1, 2, 3, 7])
+def test_narrow_heads_are_not_read_past_their_end(width):
+    q, k, v = (guarded(normal(2, tokens, width, seed=seed)) for seed, tokens in enumerate((1, 64, 64)))
+    check(q, k, v)

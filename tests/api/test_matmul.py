@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
+from support.guard import guarded
 from support.products import DTYPES, LAYOUTS, assert_product, laid_out, random_matrix
 
 import matloom
@@ -334,7 +335,7 @@ def test_overflow_is_silent_infinity():
 
 
 @pytest.mark.parametrize(
-    ("rows", "depth", "columns"), [(1, 10_000_000, 1), (3, 2_000_000, 4), (40, 5000, 50)]
+    ("rows", "depth", "columns"), [(1, 10_000_000, 1), (3, 2_000_000, 4), (40, 5000, 50), (1, 256, 4096)]
 )
 def test_error_is_at_most_twice_numpys(rows, depth, columns):
     rng = np.random.default_rng(2)
@@ -342,6 +343,12 @@ def test_error_is_at_most_twice_numpys(rows, depth, columns):
     exact = a.astype(np.float64) @ b.astype(np.float64)
     ours, numpys = (np.linalg.norm(result - exact) for result in (matmul(a, b), a @ b))
     assert ours <= 2 * numpys + 2**-24 * np.linalg.norm(exact)
+
+
+def test_overlapping_rows_are_not_read_past_their_end():
+    signal = guarded(np.arange(4096 + 1024, dtype=np.float32) % 7)
+    windows, taps = np.lib.stride_tricks.sliding_window_view(signal, 1025), np.ones(1025, np.float32)
+    assert (matmul(windows, taps) == np.convolve(signal, taps, "valid")).all()
 
 
 def test_new_shapes_compile_nothing():

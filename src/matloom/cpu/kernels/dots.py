@@ -108,16 +108,14 @@ def emit_dots(code: Builder, target: Target, spec: Dots) -> None:
         right = right.pointer(spec.chain[0].storage).offset(column * walk.panel_stride) + start
         with code.loop(0, columns, spec.columns) as first:
             count = code.minimum(columns - first, spec.columns)
-            may_run_on = runs_on(
-                walk.panel_stride,
-                columns - first - count,
-                target.lanes(arithmetic.word) * arithmetic.run * right.element.size,
-            )
             edge = Edge(count, code.constant(I64, 0), count == spec.columns)
             following, apart = code.minimum(columns - first - count, spec.columns), code.constant(I64, 1)
             if spec.spreads:
                 following, apart = apart, code.select(edge.is_inside, columns // spec.columns, 1)
                 first = code.select(edge.is_inside, first // spec.columns, first)
+            after = columns - 1 - first - apart * (count - 1)
+            run_bytes = target.lanes(arithmetic.word) * arithmetic.run * right.element.size
+            may_run_on = runs_on(walk.panel_stride, after, run_bytes)
             # Past the last column, that column is read again.
             tops = [
                 right.offset((first + apart * code.minimum(j, count - 1)) * walk.panel_stride)

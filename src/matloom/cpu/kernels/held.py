@@ -101,12 +101,17 @@ class _Multiplier:
     ) -> None:
         """Add a piece's products to one row of the room."""
         code, target, accumulate = self.code, self.target, self.spec.arithmetic.accumulate
-        totals = [cells.vector(v * self.lanes, self.lanes) for v in range(vectors)]
+        places, zeros = (
+            range(0, vectors * self.lanes, self.lanes),
+            code.constant(self.word.vector(self.lanes), 0),
+        )
+        # A lone row has time to sum each piece from zero, and so loses as few bits as BLAS's routines for vectors.
+        totals = [zeros if self.spec.is_alone else cells.vector(at, self.lanes) for at in places]
         for factor, line in zip(factors, numbers, strict=True):
             totals = [accumulate(code, target, a, factor, b) for a, b in zip(totals, line, strict=True)]
             target.settle(code, *totals)
-        for v, total in enumerate(totals):
-            cells[v * self.lanes] = total
+        for at, total in zip(places, totals, strict=True):
+            cells[at] = cells.vector(at, self.lanes) + total if self.spec.is_alone else total
 
 
 def emit_held(code: Builder, target: Target, spec: Held) -> None:
