@@ -125,3 +125,35 @@ def test_blocks_nest_reach_other_threads_and_end_after_an_exception(jobs):
         raise KeyError
     a @ a
     assert len(jobs) == 2
+
+
+def test_blocks_open_and_close_while_another_thread_multiplies(jobs):
+    a, stop, faults, calls = torch.ones(8, 8, dtype=HALF), threading.Event(), [], threading.Semaphore(0)
+
+    def work():
+        while not stop.is_set():
+            try:
+                assert ((a @ a) == 8).all()
+            except Exception as error:
+                faults.append(error)
+            calls.release()
+
+    def table():
+        return torch._C._dispatch_dump("aten::mm")
+
+    before, worker = table(), threading.Thread(target=work)
+    with matloom.torch.enabled():
+        worker.start()
+        calls.acquire()
+    for _ in range(300):
+        with matloom.torch.enabled():
+            calls.acquire()
+    stop.set()
+    worker.join()
+    assert not faults
+    jobs.clear()
+    a @ a
+    assert not jobs
+    with matloom.torch.enabled():
+        pass
+    assert table() == before

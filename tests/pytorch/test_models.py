@@ -267,3 +267,57 @@ def test_a_failure_leaves_the_model_as_it_was(options, error, words):
     with pytest.raises(error, match=words):
         accelerate(model, **options)
     assert snapshot(model) == before
+
+
+@pytest.mark.parametrize("precision", [None, "int8"])
+def test_a_bias_gradient_keeps_its_bits_under_autocast(precision):
+    layer = accelerate(nn.Linear(4, 4), precision)
+    with torch.autocast("cpu"):
+        y = layer(torch.ones(1001, 4))
+    y.backward(torch.ones_like(y))
+    assert layer.bias.grad.tolist() == [1001] * 4
+
+
+def test_a_bias_that_broadcasts_still_works():
+    plain, x = nn.Linear(6, 4), random(3, 6)
+    plain.bias = nn.Parameter(torch.ones(1))
+    assert torch.equal(accelerate(copy.deepcopy(plain), skip=None)(x), plain(x))
+
+
+def test_a_packed_layer_names_what_it_refuses():
+    layer = accelerate(nn.Linear(32, 4), "int8")
+    layer.weight.requires_grad = False
+    with pytest.raises(TypeError, match="takes a tensor, not list"):
+        layer([1.0] * 32)
+    with pytest.raises(RuntimeError, match="frozen"):
+        torch.mul(layer.weight, 2, out=layer.weight)
+    with pytest.raises(RuntimeError, match="frozen"):
+        torch._foreach_mul_([layer.weight], 2)
+    with pytest.raises(ValueError, match="needs a precision"):
+        accelerate(nn.Linear(32, 4), input_format="int8")
+
+
+@pytest.mark.parametrize("precision", ["float16", "int4"])
+def test_a_packed_model_is_exported_and_saved(precision):
+    model, x, file = accelerate(network(), precision), random(7, 40), io.BytesIO()
+    assert torch.int16 in {each.dtype for each in model.state_dict().values()}
+    torch.export.save(torch.export.export(model, (x,)), file)
+    assert torch.equal(torch.export.load(file).module()(x), model(x))
+
+
+def test_layers_refuse_operands_on_two_devices():
+    x, elsewhere = random(2, 4, 4), torch.empty(16, 4, device="meta")
+    for call in (
+        lambda: matloom.attention(x, x.to("meta"), x),
+        lambda: matloom.lstm(x, elsewhere, random(16, 4)),
+        lambda: matloom.conv2d(x, elsewhere.view(8, 2, 2, 2)),
+    ):
+        with pytest.raises(RuntimeError, match="same device, but found cpu and meta"):
+            call()
+
+
+def test_the_causal_hint_without_a_mask_is_refused_where_torch_refuses_it():
+    plain = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
+    for layer in (plain, accelerate(copy.deepcopy(plain))):
+        with pytest.raises(RuntimeError, match="Need attn_mask"):
+            layer(random(2, 5, 16), is_causal=True)

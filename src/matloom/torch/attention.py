@@ -14,7 +14,7 @@ from matloom.cpu.memo import memo, remember
 from matloom.shapes.sequences import attention_scale, attention_shape, with_heads
 from matloom.torch.bridge import FLOATS, autocast_dtype, layout_of, new_result, sum_dtype, workers
 from matloom.torch.derivatives import gradients_by_formula
-from matloom.torch.operators import Operator, needs_grad
+from matloom.torch.operators import Operator, check_one_device, needs_grad
 
 # Which query and key a causal mask lines up.
 NOT_CAUSAL, LAST_WITH_LAST, FIRST_WITH_FIRST = range(3)
@@ -256,6 +256,7 @@ def attention(q: Any, k: Any, v: Any, mask: Any, causal: Any, scale: Any) -> Ten
     if call is not None and (q.is_cpu or not keeps):
         out: Tensor = call(q, k, v, mask, alignment, scale, False, keeps)[0]
         return out
+    check_one_device(q, k, v, mask)
     if q.is_cpu:
         return by_formula(q, k, v, mask, alignment, scale)
     from matloom.gpu import reference

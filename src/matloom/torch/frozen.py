@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_any_only, tree_map_only
 
 from matloom.cpu import pack as cpu
 from matloom.formats import FORMATS, Weights
@@ -46,6 +46,11 @@ def _read_record(record: Any) -> WeightsSpec:
     return WeightsSpec.from_record(fields)
 
 
+def _as_buffer(part: Tensor | None) -> Tensor | None:
+    """Neither gloo nor NCCL can broadcast int16, as DistributedDataParallel would have them."""
+    return part.view(torch.int32) if part is not None and part.dtype == torch.int16 else part
+
+
 class Unpacked(Tensor):
     """The `weight` of a packed layer, unpacked when its values are used. Many models read just its dtype."""
 
@@ -69,7 +74,10 @@ class Unpacked(Tensor):
                 return function(*arguments, **options or {})
         name, options = getattr(function, "__name__", ""), options or {}
         writes = name in ("__setitem__", "__set__") or (name.endswith("_") and not name.endswith("__"))
-        if writes and name != "requires_grad_" and isinstance((*arguments, *options.values())[0], cls):
+        if function == Tensor.requires_grad.__set__ and not arguments[1]:  # type: ignore[attr-defined]
+            return None
+        written = (*arguments, *options.values())[0] if writes and name != "requires_grad_" else None
+        if tree_any_only(cls, lambda _: True, (written, options.get("out"))):
             raise RuntimeError(_FROZEN)
         return cls.__torch_dispatch__(function, types, arguments, options)
 
@@ -90,16 +98,18 @@ class Frozen(Dense):
         """Take `w` in place of a weight of this dtype."""
         self._parameters.pop("weight", None)  # type: ignore[attr-defined]
         self._packing = w[3:]
-        self._buffers.update({f"weight_{name}": part for name, part in zip(PART_NAMES, w, strict=False)})
+        parts = zip(PART_NAMES, w[:3], strict=True)
+        self._buffers.update({f"weight_{name}": _as_buffer(part) for name, part in parts})
         self._buffers["weight_record"] = _record(w).to(w.codes.device)
         # It follows `.to(dtype)`, which the parts must not.
         self.register_buffer("weight_like", w.codes.new_empty(0, dtype=dtype), persistent=False)  # type: ignore[attr-defined]
 
     def packed(self) -> Packed:
         parts = self._buffers
-        return Packed(
-            parts["weight_codes"], parts["weight_scales"], parts["weight_row_scales"], *self._packing
-        )
+        codes, scales = parts["weight_codes"], parts["weight_scales"]
+        codes = codes.view(torch.int16) if self._packing[0] == "float16" else codes
+        scales = None if scales is None else scales.view(torch.int16)
+        return Packed(codes, scales, parts["weight_row_scales"], *self._packing)
 
     @property
     def weight(self) -> Tensor:
@@ -160,11 +170,14 @@ class Frozen(Dense):
         weights._check_values()
         return weights._tensors()
 
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)  # type: ignore[misc]
+        state.update({f"{prefix}weight_{name}": part for name, part in self.packed().parts().items()})
+
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         try:
-            state.update(
-                {f"{prefix}weight_{name}": part for name, part in self._incoming(state, prefix).items()}
-            )
+            parts = self._incoming(state, prefix).items()
+            state.update({f"{prefix}weight_{name}": _as_buffer(part) for name, part in parts})
         except ValueError as error:
             rest[-1].append(f"cannot load the packed layer {prefix.rstrip('.')!r}: {error}")
             return

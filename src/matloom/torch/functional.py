@@ -139,7 +139,7 @@ def dense_linear(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
     if known := recall("linear", tensors):
         return known(x, w, bias)
     call = LINEAR.entry(x, w, bias)
-    if call is not None and w.ndim == 2 and (bias is None or bias.ndim == 1):
+    if call is not None and w.ndim == 2 and (bias is None or bias.shape == w.shape[:1]):
         if (cast := _autocast(x, w, bias)) is not None:
             return call(x, w, bias, None, cast, cast)
         dtype = x.dtype
@@ -170,6 +170,8 @@ def packed_linear(
         return known(x, w.addresses(), bias)
     call = PACKED_LINEAR.entry(*tensors)
     if call is None or not _are_floats(x, bias):
+        if not isinstance(x, Tensor) and not torch.overrides.is_tensor_like(x):
+            raise TypeError(f"a packed layer takes a tensor, not {type(x).__name__}")
         values = w.values().to(x.dtype if x.is_floating_point() else torch.float32)
         result = ACTIVATIONS[activation](functional.linear(x, values, bias))
         return result if out_dtype is None else result.to(out_dtype)

@@ -13,7 +13,7 @@ from matloom.shapes import images as image_shapes
 from matloom.torch.aten import LAYER_DTYPES
 from matloom.torch.bridge import FLOATS, autocast_dtype
 from matloom.torch.convolution import CONV2D, POOL2D, flat
-from matloom.torch.operators import needs_grad
+from matloom.torch.operators import check_one_device, needs_grad
 from matloom.torch.registry import Swap
 
 _FEWEST_MULTIPLICATIONS = 1 << 20  # With fewer, the way in through Python is what takes the time.
@@ -53,6 +53,7 @@ def conv2d(
         x, w, bias = _autocast(x, w, bias)
     call = CONV2D.entry(x, w, bias)
     if call is None:
+        check_one_device(x, w, bias)
         w, bias = w.to(x.dtype), None if bias is None else bias.to(x.dtype)
         padding = sliding.before if sliding.before == sliding.after else padding
         return ACTIVATIONS[activation](

@@ -13,7 +13,7 @@ from matloom.shapes.sequences import lstm_shape
 from matloom.torch.aten import LAYER_DTYPES
 from matloom.torch.bridge import ELEMENTS, FLOATS, autocast_dtype, layout_of, new_result, sum_dtype, workers
 from matloom.torch.derivatives import gradients_by_formula
-from matloom.torch.operators import Operator, needs_grad
+from matloom.torch.operators import Operator, check_one_device, needs_grad
 from matloom.torch.products import as_rows, gradient_product
 from matloom.torch.registry import Swap
 
@@ -166,11 +166,10 @@ def _layer(
     """(y, h, c) on the CPU. The rest are the bias and the state."""
     operands: Any = x, w_ih, w_hh, *rest
     call = LSTM_LAYER.entry(*operands)
-    return (
-        by_formula(*operands, reverse=reverse)
-        if call is None
-        else call(*operands, reverse, needs_grad(*operands))[:3]
-    )
+    if call is None:
+        check_one_device(*operands)
+        return by_formula(*operands, reverse=reverse)
+    return call(*operands, reverse, needs_grad(*operands))[:3]
 
 
 def _autocast(tensor: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 def _skipped(model: nn.Module, skip: str | Iterable[str]) -> set[nn.Module]:
     named, found = dict(model.named_modules(remove_duplicate=False)), set[nn.Module]()
-    for pattern in [skip] if isinstance(skip, str) else skip:
+    for pattern in [skip] if isinstance(skip, str) else () if skip is None else skip:
         if not isinstance(pattern, str):
             raise TypeError(f"skip takes the names of modules, not a {type(pattern).__name__}")
         names = (
@@ -41,7 +41,7 @@ def _packed(layers: dict[Any, str], format: str) -> dict[Any, tuple[Packed, torc
     result = {}
     for layer, name in layers.items():
         is_frozen, is_transposed = isinstance(layer, Frozen), FROZEN[swap_for(layer)].is_transposed  # type: ignore[index]
-        key = id(layer.packed().codes if is_frozen else layer.weight), is_transposed
+        key = id(layer.weight_codes if is_frozen else layer.weight), is_transposed
         try:
             if key in done:
                 pass
@@ -85,6 +85,8 @@ def accelerate(
     if not isinstance(model, nn.Module):
         raise TypeError(f"accelerate takes a torch.nn.Module, not a {type(model).__name__}")
     format = format_of(precision)
+    if input_format == "int8" and format is None:
+        raise ValueError('input_format "int8" needs a precision of int8 or int4')
     shapes.rounds_input(input_format, format)
     skipped = _skipped(model, skip)
     names = {module: name for name, module in model.named_modules() if module not in skipped}

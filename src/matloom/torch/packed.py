@@ -12,7 +12,15 @@ from matloom.formats import FORMATS, PANEL_ROWS, Weights
 from matloom.formats.weights import WeightsSpec
 from matloom.torch.bridge import layout_of, new_result, workers
 from matloom.torch.operators import Operator
-from matloom.torch.products import Call, as_rows, check_unfused, gradient_product, is_scattered, linear_shape
+from matloom.torch.products import (
+    Call,
+    as_rows,
+    bias_gradient,
+    check_unfused,
+    gradient_product,
+    is_scattered,
+    linear_shape,
+)
 
 PART_NAMES = ("codes", "scales", "row_scales")
 
@@ -162,6 +170,7 @@ def _fake_apply(
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     # The parts are constants, and so stay usable when a saved tensor would not: after a DDP broadcast, say.
     ctx.dtype, ctx.activation, ctx.weights = inputs[0].dtype, inputs[2], Packed(*inputs[5:])
+    ctx.bias_dtype = None if inputs[1] is None else inputs[1].dtype
 
 
 def _input_gradient(grad: Tensor, w: Packed, dtype: torch.dtype) -> Tensor:
@@ -181,7 +190,8 @@ def _input_gradient(grad: Tensor, w: Packed, dtype: torch.dtype) -> Tensor:
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     check_unfused(ctx.activation)
     grad_x = _input_gradient(grad, ctx.weights, ctx.dtype) if ctx.needs_input_grad[0] else None
-    return grad_x, as_rows(grad).sum(0) if ctx.needs_input_grad[1] else None, *[None] * 9
+    grad_bias = bias_gradient(as_rows(grad), ctx.bias_dtype) if ctx.needs_input_grad[1] else None
+    return grad_x, grad_bias, *[None] * 9
 
 
 def _unpacked_shape(codes: Tensor, format: str) -> tuple[int, int]:

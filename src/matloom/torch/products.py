@@ -236,6 +236,11 @@ def as_rows(tensor: Tensor) -> Tensor:
     return tensor if tensor.ndim == 2 else tensor.reshape(prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
+def bias_gradient(rows: Tensor, dtype: torch.dtype) -> Tensor:
+    """Under autocast the bias is wider than the rows, and its gradient keeps the bits."""
+    return rows.sum(0, dtype=dtype if dtype.itemsize > rows.element_size() else None)
+
+
 def _save_operands(ctx: Any, a: Tensor, b: Tensor, dtype: torch.dtype | None) -> None:
     """Each operand is kept only if the other needs a gradient."""
     ctx.save_for_backward(a if b.requires_grad else None, b if a.requires_grad else None)
@@ -284,7 +289,8 @@ def check_unfused(activation: str | None) -> None:
 
 
 def _save_linear(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, w, _, ctx.activation, dtype, _ = inputs
+    x, w, bias, ctx.activation, dtype, _ = inputs
+    ctx.bias_dtype = None if bias is None else bias.dtype
     _save_operands(ctx, x, w, dtype)
 
 
@@ -294,7 +300,7 @@ def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     grad_x = gradient_product(grad, w, ctx.dtype, ctx.dtypes[0]) if wanted[0] else None
     rows = as_rows(grad)
     grad_w = _matrix_gradient(ctx, rows, x) if wanted[1] else None
-    return grad_x, grad_w, rows.sum(0) if wanted[2] else None, None, None, None
+    return grad_x, grad_w, bias_gradient(rows, ctx.bias_dtype) if wanted[2] else None, None, None, None
 
 
 MATMUL = Operator(

@@ -50,9 +50,15 @@ def _check_layers(block: Any, layers: tuple[str, ...]) -> None:
             raise ValueError(f"{name} is packed already: give the precision to shard, not to accelerate")
         if swap_for(layer) is not Linear or not has_own_weight(layer):
             raise ValueError(f"{name} is not a plain nn.Linear with values in its weight")
+        if layer._forward_hooks or layer._forward_pre_hooks:
+            raise ValueError(
+                f"{name} has hooks, which would see only a rank's part: register them afterwards"
+            )
     for name, parameter in block.named_parameters():
-        owner = name.partition(".")[0]
-        is_for_any_head = owner.endswith("norm") and parameter.shape == (getattr(block, "head_dim", None),)
+        owner, *path = name.split(".")
+        # One norm serves any head, but a list of norms has one for each.
+        is_one_norm = owner.endswith("norm") and len(path) == 1
+        is_for_any_head = is_one_norm and parameter.shape == (getattr(block, "head_dim", None),)
         if owner not in layers and not is_for_any_head:
             raise ValueError(f"{name}, of shape {tuple(parameter.shape)}, spans what would be split")
 

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from matloom.torch.dense import Dense
 from matloom.torch.functional import dense_linear, matmul
+from matloom.torch.operators import needs_grad
 from matloom.torch.registry import Swap
 from matloom.torch.sdpa import scaled_dot_product_attention
 
@@ -141,8 +142,10 @@ class TransformerEncoderLayer(Swap, replaces=["torch.nn.modules.transformer.Tran
             if has_masks or src.element_size() > 2 or src.layout != torch.strided or not src.is_cpu:
                 return super().forward(src, src_mask, src_key_padding_mask, is_causal)  # type: ignore[misc]
             return torch.nested.as_nested_tensor([self.forward(sequence) for sequence in src.unbind()])
-        # The hint alone is an error in the attention layer, which torch's inference does not reach.
-        is_causal = is_causal and (src_mask is not None or self.training)
+        # The hint alone is an error in the attention layer, which torch's fused inference does not reach.
+        if is_causal and src_mask is None:
+            is_fused = src.ndim == 3 and self.self_attn.batch_first and not self.training
+            is_causal = not is_fused or needs_grad(src, *self.parameters())
         if self.norm_first:
             x = src + self._sa_block(self.norm1(src), src_mask, src_key_padding_mask, is_causal)
             return x + self._ff_block(self.norm2(x))

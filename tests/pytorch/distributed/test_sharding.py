@@ -191,6 +191,11 @@ def refusals():
     spanned = copy.deepcopy(model)
     spanned.model.layers[1].self_attn.q_norm = nn.RMSNorm(288)
     assert_refused(spanned, r"q_norm.weight, of shape \(288,\), spans")
+    norms = [nn.LayerNorm(32) for _ in range(9)]
+    spanned.model.layers[0].self_attn.q_layernorm = nn.ModuleList(norms)
+    assert_refused(spanned, r"q_layernorm.0.weight, of shape \(32,\), spans")
+    spanned.model.layers[0].self_attn.o_proj.register_forward_hook(lambda *_: None)
+    assert_refused(spanned, "o_proj has hooks")
     spanned.model.layers[0].self_attn.v_proj = None
     assert_refused(spanned, "it has no v_proj")
     spanned.model.layers[0].self_attn.is_kv_shared_layer = True

@@ -225,3 +225,21 @@ def test_a_checkpoint_of_another_model_or_a_damaged_one_is_refused(tmp_path):
     for path in tmp_path.glob("step-1/*.distcp"):
         os.truncate(path, path.stat().st_size // 2)
     assert_refused(["--checkpoints", tmp_path], "step-1 is damaged")
+
+
+def adapters_over_packed_weights():
+    for precision in ("float16", "int8", "int4"):
+        torch.manual_seed(torch.distributed.get_rank())
+        model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Linear(64, 32))
+        matloom.torch.accelerate(model, precision, skip="0")
+        parallel = torch.nn.parallel.DistributedDataParallel(model)
+        parallel(torch.randn(2, 64)).sum().backward()
+        for own in (model[0].weight.grad, model[1].weight.clone()):
+            first = own.clone()
+            torch.distributed.broadcast(first, 0)
+            assert torch.equal(own, first)
+            assert own.any()
+
+
+def test_data_parallel_trains_over_packed_weights():
+    run(2, adapters_over_packed_weights)
