@@ -65,7 +65,7 @@ def compile_rung(rung: Rung, side: int, threads: int) -> Callable[[np.ndarray, n
     kernel = signature(jit.load(code.text(), target.machine, "rung"))
     band = -(-side // threads // rungs.TILE_ROWS) * rungs.TILE_ROWS
     scratches = {top: np.empty((rungs.BLOCK_DEPTH, side), np.float32) for top in range(0, side, band)}
-    pool = ThreadPoolExecutor(threads)  # compiled code runs without the GIL
+    pool = ThreadPoolExecutor(max(threads - 1, 1))  # compiled code runs without the GIL
 
     def multiply(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         c = np.zeros((side, side), np.float32)
@@ -74,7 +74,10 @@ def compile_rung(rung: Rung, side: int, threads: int) -> Callable[[np.ndarray, n
             arrays = a[top:], b, c[top:], scratches[top]
             kernel(*(array.ctypes.data for array in arrays), min(band, side - top))
 
-        list((pool.map if threads > 1 else map)(one_band, scratches))
+        # The caller takes a band too. If it only waited, two workers could wake on the one core that is idle.
+        others = pool.map(one_band, list(scratches)[1:])
+        one_band(0)
+        list(others)
         return c
 
     return multiply
