@@ -153,3 +153,10 @@ def test_awkward_weights_and_inputs(format):
 def test_bad_input_is_named(changes, error, words):
     with pytest.raises(error, match=words):
         linear(**{"x": normal(2, 4), "w": pack(normal(3, 4)), **changes})
+
+
+@pytest.mark.parametrize("format", ["bfloat16", "float8_e4m3fn", "int4"])
+def test_a_lone_row_against_several_blocks_of_spread_panels(format):
+    x, weights = normal(7, 70), pack(normal(4219, 70, seed=1), format)
+    assert_linear(linear(x[:1], weights, input_format="exact"), x[:1], weights, "exact")
+    assert (linear(x[0], weights) == linear(x, weights)[0]).all()

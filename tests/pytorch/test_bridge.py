@@ -72,3 +72,8 @@ def test_first_use_may_be_inside_torch_compile_and_nothing_is_printed():
             print(compiled(a).sum().item(), (a @ a).sum().item())
     """
     assert processes.run(program) == "16.0\n16.0 8.0"
+
+
+def test_a_result_in_huge_pages_is_right():
+    a, b = torch.arange(1500.0)[:, None].repeat(1, 2), torch.arange(1100.0).repeat(2, 1)
+    assert torch.equal(matloom.matmul(a, b), 2 * torch.outer(a[:, 0], b[0]))

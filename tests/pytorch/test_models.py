@@ -303,6 +303,9 @@ def test_a_packed_model_is_exported_and_saved(precision):
     assert torch.int16 in {each.dtype for each in model.state_dict().values()}
     torch.export.save(torch.export.export(model, (x,)), file)
     assert torch.equal(torch.export.load(file).module()(x), model(x))
+    first = model[0]
+    expected = x.double() @ first.weight.double().T + first.bias.double()
+    assert (first(x) - expected).norm() < 0.02 * expected.norm()  # int4 rounds its inputs to int8.
 
 
 def test_layers_refuse_operands_on_two_devices():

@@ -12,7 +12,7 @@ from matloom.cpu.kernels.access import STREAM_AHEAD
 from matloom.cpu.kernels.attention import RUN, Settings, emit_attention
 from matloom.cpu.kernels.convert import BFLOAT16, FLOAT32
 from matloom.cpu.kernels.epilogue import Epilogue, Placement, emit_epilogue
-from matloom.cpu.kernels.held import Held, emit_held
+from matloom.cpu.kernels.held import Held, emit_held, piece_shape
 from matloom.cpu.kernels.readers import in_place
 from matloom.cpu.kernels.records import Rows
 from matloom.cpu.kernels.softmax import emit_softmax
@@ -102,7 +102,7 @@ class Forward(Plan):
         )
         if v.element.size >= 4:
             # Memory binds, and is fastest in several streams. With narrower values arithmetic does, and tiles win.
-            shape = (8, 4) if self.rows == 1 else (5, 2) if target.registers == 16 else (6, 4)
+            shape = piece_shape(target, self.rows, prefers_even=True)
             spec = Held(self.plain, chain_to(v.element, self.total), *shape, self.rows == 1, spreads=True)
             walk = Walk(scores.stride, totals.stride, totals.stride, v.strides[-2], 0, 0, 0, STREAM_AHEAD)
             return score, Kernel(emit_held, (spec,), walk)

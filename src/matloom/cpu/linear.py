@@ -66,11 +66,8 @@ def _streamed(
     depth = min(max(1, room // rows), ceil_divide(max(product.depth, 1), chunk)) * chunk
     ahead, columns = _AHEAD * PANEL_ROWS // span, _COLUMN_BLOCK
     if tiling.rows <= 2 and span > PANEL_ROWS:
-        tiling, ahead, columns = (
-            replace(tiling, spreads=True),
-            max(ahead // 2, STREAM_AHEAD),
-            8 * _COLUMN_BLOCK,
-        )
+        tiling = replace(tiling, spreads=True)
+        ahead, columns = max(ahead // 2, STREAM_AHEAD), 8 * _COLUMN_BLOCK
     walk = Walk(0, 0, strides.codes, size, strides.scales, span, chunk, ahead=ahead, pace=size)
     if (strips := ceil_divide(rows, tiling.rows)) > 1:
         # Each strip asks for its share of the next chunk, so that memory is never idle.

@@ -196,12 +196,8 @@ class Schedule:
     def _buffers(self) -> tuple[Buffer, Buffer, Buffer, int]:
         """Left, right and sums, and the bytes of scratch memory that they take."""
         product, path, (rows, _, columns) = self.product, self.path, self.block
-        left, right, sums, size = (
-            Buffer(0, product.left.row),
-            Buffer(0, 0),
-            Buffer(-1, product.out.row),
-            path.room_bytes,
-        )
+        left, right, sums = Buffer(0, product.left.row), Buffer(0, 0), Buffer(-1, product.out.row)
+        size = path.room_bytes
         if path.pack_right:
             right = Buffer(size, path.multiply.settings[2])
             size += round_up(columns, OVERRUN) * path.arithmetic.word.size // LINE * right.stride
@@ -241,7 +237,7 @@ class Schedule:
             right=right,
             sums=sums,
             left_step=product.left.column,
-            room=0 if path.room_bytes else -1,
+            has_room=int(path.room_bytes > 0),
             sum_size=total_size,
             part_stride=product.items * product.rows * product.columns * total_size,
         )

@@ -8,7 +8,7 @@ from matloom.cpu.costs import LATENCY, cached_bytes, crowding, overlapped, tile_
 from matloom.cpu.kernels.access import LINE, STREAM_AHEAD
 from matloom.cpu.kernels.arithmetic import PAIRS, Arithmetic, plain
 from matloom.cpu.kernels.dots import Dots, emit_dots
-from matloom.cpu.kernels.held import Held, emit_held
+from matloom.cpu.kernels.held import Held, emit_held, piece_shape
 from matloom.cpu.kernels.outer import emit_outer
 from matloom.cpu.kernels.readers import in_place, is_ready
 from matloom.cpu.kernels.tiles import Tiling, Walk, emit_tiles
@@ -44,10 +44,8 @@ def along_rows(target: Target, product: Product) -> Path | None:
     if total_bytes * crowding(right.row) > l2 // 4 and (vectors > shape[1] or abs(right.row) > 4 * LINE):
         return None
     walk = Walk(0, 0, reader.step_bytes, right.row, 0, WHOLE, depth_block(product.depth, arithmetic))
-    effort, chunk = (
-        _effort(product, lanes) * (1.03 if total_bytes > l1 else 1),
-        min(walk.chunk, product.depth),
-    )
+    effort = _effort(product, lanes) * (1.03 if total_bytes > l1 else 1)
+    chunk = min(walk.chunk, product.depth)
     each = tile_cycles(product.rows, chunk, vectors, shape, _widening(product, arithmetic))
     cycles = overlapped(effort * each * product.depth / max(chunk, 1), total_bytes)
     multiply = Kernel(emit_tiles, (Tiling(arithmetic, reader, *shape),), walk)
@@ -61,7 +59,7 @@ def held(target: Target, product: Product) -> Path | None:
     if rows > FEW_ROWS:
         return None
     lanes, size = target.lanes(arithmetic.word), right.element.size
-    steps, width = (8, 4) if rows == 1 else (4, 3) if target.registers == 16 else (6, 4)
+    steps, width = piece_shape(target, rows)
     unit, column_bytes = lcm(width * lanes, OVERRUN), rows * arithmetic.word.size
     # Long streams matter most while memory binds. With more rows, it is that the sums stay in the nearest cache.
     spreads = rows <= 8 or product.columns * column_bytes <= 2 * l1

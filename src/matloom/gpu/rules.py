@@ -41,7 +41,7 @@ def check_one_device(first: torch.Tensor, *others: torch.Tensor | None) -> None:
     for other in others:
         if other is not None and other.device != first.device:
             raise RuntimeError(
-                f"expected all tensors on the same device, but found {first.device} and {other.device}"
+                f"Expected all tensors to be on the same device, but found {first.device} and {other.device}"
             )
 
 

@@ -11,10 +11,11 @@ from matloom.cpu.attention import Forward
 from matloom.cpu.attention_gradient import Backward
 from matloom.cpu.attention_plan import Problem, cache_key, mask_key
 from matloom.cpu.memo import memo, remember
+from matloom.gpu.rules import check_one_device
 from matloom.shapes.sequences import attention_scale, attention_shape, with_heads
 from matloom.torch.bridge import FLOATS, autocast_dtype, layout_of, new_result, sum_dtype, workers
 from matloom.torch.derivatives import gradients_by_formula
-from matloom.torch.operators import Operator, check_one_device, needs_grad
+from matloom.torch.operators import Operator, needs_grad
 
 # Which query and key a causal mask lines up.
 NOT_CAUSAL, LAST_WITH_LAST, FIRST_WITH_FIRST = range(3)

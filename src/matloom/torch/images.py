@@ -9,11 +9,12 @@ from torch.nn import functional
 
 from matloom import shapes
 from matloom.gpu.reference import ACTIVATIONS
+from matloom.gpu.rules import check_one_device
 from matloom.shapes import images as image_shapes
 from matloom.torch.aten import LAYER_DTYPES
 from matloom.torch.bridge import FLOATS, autocast_dtype
 from matloom.torch.convolution import CONV2D, POOL2D, flat
-from matloom.torch.operators import check_one_device, needs_grad
+from matloom.torch.operators import needs_grad
 from matloom.torch.registry import Swap
 
 _FEWEST_MULTIPLICATIONS = 1 << 20  # With fewer, the way in through Python is what takes the time.

@@ -9,11 +9,12 @@ from torch.nn import functional
 
 from matloom.cpu.lstm import Backward, Forward, Problem, kept_shapes
 from matloom.cpu.memo import memo, remember
+from matloom.gpu.rules import check_one_device
 from matloom.shapes.sequences import lstm_shape
 from matloom.torch.aten import LAYER_DTYPES
 from matloom.torch.bridge import ELEMENTS, FLOATS, autocast_dtype, layout_of, new_result, sum_dtype, workers
 from matloom.torch.derivatives import gradients_by_formula
-from matloom.torch.operators import Operator, check_one_device, needs_grad
+from matloom.torch.operators import Operator, needs_grad
 from matloom.torch.products import as_rows, gradient_product
 from matloom.torch.registry import Swap
 

@@ -75,15 +75,6 @@ def needs_grad(*tensors: Tensor | None) -> bool:
     return is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
 
 
-def check_one_device(*tensors: Tensor | None) -> None:
-    """For formulas, some of whose operators would take a meta tensor for values."""
-    devices = list(dict.fromkeys(str(each.device) for each in tensors if each is not None))
-    if len(devices) > 1:
-        raise RuntimeError(
-            f"Expected all tensors to be on the same device, but found {' and '.join(devices)}"
-        )
-
-
 def is_plain(tensor: Tensor) -> bool:
     """Whether a CPU kernel may read its memory."""
     return _is_plain.get(_dispatch_keys(tensor).raw_repr()) or _learn_keys(tensor)

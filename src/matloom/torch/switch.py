@@ -36,8 +36,10 @@ class _Switch:
     def close(self) -> None:
         """While another user lives, the kernels stay, and hand every call on to torch's."""
         self._open_blocks -= 1
+        if self._open_blocks or self._library is None:
+            return
         others = {thread.ident for thread in threading.enumerate()} - {threading.get_ident()}
-        if self._library and not self._open_blocks and not others & self._users:
+        if not others & self._users:
             self._retired.append([_kernel(name, key) for name, keys, _ in OVERRIDES for key in keys])
             self._library._destroy()
             self._library = None

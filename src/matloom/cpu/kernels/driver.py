@@ -68,7 +68,7 @@ class Settings(NamedTuple):
     right: Buffer
     sums: Buffer  # With an offset of −1 the sums are in `out`, and `stride` is that of its rows.
     left_step: Any  # Bytes from one depth to the next in a left operand that is not packed.
-    room: Any  # The offset of scratch memory that the multiplier gets in place of scales, or −1.
+    has_room: Any  # Whether the multiplier gets the start of the scratch memory in place of scales.
     sum_size: Any
     part_stride: Any  # Each share of the depth has an `out` of its own, this many bytes on.
 
@@ -110,7 +110,7 @@ def emit_driver(code: Builder, target: object) -> None:
 
         packs_left, packs_right = settings.pack_left.function != 0, settings.pack_right.function != 0
         panels = scratch.to(I64) + settings.right.offset
-        extra = code.select(settings.room < 0, operands.group_scales, scratch.to(I64) + settings.room)
+        extra = code.select(settings.has_room != 0, scratch.to(I64), operands.group_scales)
         with code.loop(*items) as item:
             left, right, out, bias = (
                 o.value + item * stride for o, stride in zip(origins, settings.stack[1:], strict=True)

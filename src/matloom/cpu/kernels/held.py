@@ -29,19 +29,29 @@ class Held(NamedTuple):
     spreads: bool
 
 
+def piece_shape(target: Target, rows: int, *, prefers_even: bool = False) -> tuple[int, int]:
+    """Steps and vectors that fill the registers. An even number of vectors divides the usual widths of heads."""
+    if rows == 1:
+        return 8, 4
+    if target.registers > 16:
+        return 6, 4
+    return (5, 2) if prefers_even else (4, 3)
+
+
 class _Multiplier:
     def __init__(self, code: Builder, target: Target, spec: Held, arguments: list[Any]) -> None:
         settings, left, right, room, sums, self.rows, column, self.columns, start, *rest = arguments
         self.depth, self.adds = rest
         self.code, self.target, self.spec, self.walk = code, target, spec, settings.fields(Walk)
         self.word, self.lanes = spec.arithmetic.word, target.lanes(spec.arithmetic.word)
+        self.zeros = code.constant(self.word.vector(self.lanes), 0)
         self.left, self.room, self.sums = (each.pointer(self.word) for each in (left, room, sums))
         self.right = right.pointer(spec.chain[0].storage).offset(start * self.walk.step_stride) + column
 
     def block(self) -> None:
         code, walk, lanes, steps = self.code, self.walk, self.lanes, self.spec.steps
         with code.loop(self.rows) as i, code.loop(0, self.columns, lanes) as j:
-            self.room.offset(i * walk.panel_stride)[j] = code.constant(self.word.vector(lanes), 0)
+            self.room.offset(i * walk.panel_stride)[j] = self.zeros
         sweeps = self.depth // steps
         with code.loop(sweeps) as index:
             if self.spec.spreads:
@@ -101,12 +111,9 @@ class _Multiplier:
     ) -> None:
         """Add a piece's products to one row of the room."""
         code, target, accumulate = self.code, self.target, self.spec.arithmetic.accumulate
-        places, zeros = (
-            range(0, vectors * self.lanes, self.lanes),
-            code.constant(self.word.vector(self.lanes), 0),
-        )
+        places = range(0, vectors * self.lanes, self.lanes)
         # A lone row has time to sum each piece from zero, and so loses as few bits as BLAS's routines for vectors.
-        totals = [zeros if self.spec.is_alone else cells.vector(at, self.lanes) for at in places]
+        totals = [self.zeros if self.spec.is_alone else cells.vector(at, self.lanes) for at in places]
         for factor, line in zip(factors, numbers, strict=True):
             totals = [accumulate(code, target, a, factor, b) for a, b in zip(totals, line, strict=True)]
             target.settle(code, *totals)
