@@ -17,6 +17,7 @@ TOP_DOWN = [
     "api",
     "torch",
     "gpu",
+    "shortcuts",
     "cpu",
     "formats",
     "shapes",
@@ -35,7 +36,7 @@ def imported_packages(file):
 
 @pytest.mark.parametrize("layer", TOP_DOWN)
 def test_a_package_imports_only_from_those_below_it(layer):
-    files = list((SOURCE / layer).rglob("*.py"))
+    files = [*(SOURCE / layer).rglob("*.py"), *SOURCE.glob(f"{layer}.py")]
     above = set(TOP_DOWN[: TOP_DOWN.index(layer)])
     assert files
     assert [(file.name, name) for file in files for name in imported_packages(file) if name in above] == []

@@ -1,6 +1,8 @@
 """What is said when something is missing."""
 
 import sys
+import tomllib
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -40,13 +42,17 @@ def test_one_line_says_why_there_is_no_gpu(monkeypatch, capsys, driver, cuda, wo
     assert words in line
 
 
-@pytest.mark.parametrize(("module", "name"), [("torch", "PyTorch"), ("triton", "Triton")])
-def test_a_missing_package_names_the_extra(monkeypatch, module, name):
+@pytest.mark.parametrize(
+    ("module", "name", "advice"),
+    [
+        ("torch", "PyTorch", r"pip install 'matloom\[gpu\]'"),
+        ("triton", "Triton", "install a CUDA or ROCm build"),
+    ],
+)
+def test_a_missing_package_says_what_brings_it(monkeypatch, module, name, advice):
     pretend_torch(monkeypatch, driver=True, cuda="13.0")
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(
-        ImportError, match=rf"needs {name}, which is not installed: pip install 'matloom\[gpu\]'"
-    ):
+    with pytest.raises(ImportError, match=rf"needs {name}, which is not installed: {advice}"):
         devices.current_device()
 
 
@@ -65,6 +71,13 @@ def test_info_lists_gpus(monkeypatch, capsys, amd_name, target):
     pretend_torch(monkeypatch, driver=True, cuda="13.0", facts=facts)
     assert main(["info"]) == 0
     assert f"Some GPU ({target}, 132 processors, 80 GiB)" in capsys.readouterr().out
+
+
+def test_the_gpu_extra_leaves_triton_to_pytorch():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text(encoding="utf-8"))[
+        "project"
+    ]
+    assert not any("triton" in requirement for requirement in project["optional-dependencies"]["gpu"])
 
 
 def test_an_unknown_device_is_refused(capsys):

@@ -5,6 +5,7 @@ with MATLOOM_TEST_EVERY_KERNEL=1, each takes them all, which lasts some twenty m
 """
 
 # ruff: noqa: E402
+import dataclasses
 import os
 import re
 
@@ -17,6 +18,7 @@ from matloom.gpu import operations
 from matloom.gpu.architectures import ARCHITECTURES
 from matloom.gpu.compiling import compile_operation, meta_weights
 from matloom.gpu.devices import Device, interpreting
+from support import sass
 
 needs_compiler = pytest.mark.skipif(
     interpreting(), reason="Triton cannot compile and interpret in one process"
@@ -88,8 +90,12 @@ USES = {
     "linear scalar": [(layer, 2048, *pair) for pair in MIXED_LAYERS],
     "linear scalar skinny": [(layer, 1, *pair) for pair in MIXED_LAYERS],
     **{
-        f"attention {width}": [(attention, 4096, width, *use) for use in masks(*HALVES)]
+        f"attention {width}": [(attention, 192, width, *use) for use in masks(*HALVES)]
         for width in (64, 128, 256)
+    },
+    **{
+        f"attention streamed {width}": [(attention, 4096, width, dtype, None) for dtype in HALVES]
+        for width in (64, 128)
     },
     "attention skinny": [(attention, 1, width, *use) for use in masks("bfloat16") for width in (128, 256)],
     "attention scalar": [
@@ -110,10 +116,18 @@ def configurations(architecture):
             yield pytest.param(kind, make, arguments, id="-".join(map(str, [kind, *arguments])))
 
 
+def by_triton(architecture):
+    """As where NVRTC is missing."""
+    return dataclasses.replace(architecture, has_cuda_linear=False)
+
+
 def compile_within_limits(operation, architecture):
     kernels = compile_operation(operation, architecture)
     needed = max(kernel.shared_bytes for kernel in kernels)
     assert needed <= architecture.shared_bytes, f"it needs {needed} bytes of shared memory"
+    if architecture.name == "sm_90":
+        for kernel in kernels:
+            assert not sass.wgmma_hazards(sass.disassemble(kernel.binary)), f"{kernel.name} has a data race"
     return "\n".join(kernel.assembly for kernel in kernels)
 
 
@@ -128,7 +142,7 @@ class Compiles:
             metafunc.parametrize(("kind", "make", "arguments"), list(configurations(self.architecture)))
 
     def test_each_tile_compiles_and_fits(self, kind, make, arguments):
-        architecture, operation = self.architecture, make(*arguments)
+        architecture, operation = by_triton(self.architecture), make(*arguments)
         tile, instruction = architecture.tiles[kind], INSTRUCTIONS[architecture.name]
         summary = operation.plan(Device("meta", "", architecture, architecture.processors)).summary
         # Attention halves its block of keys for a mask or a wide head.

@@ -143,10 +143,9 @@ class Weights:
 
     def _tensors(self) -> dict[str, Any]:
         """The parts as torch tensors that share their memory."""
-        torch = import_torch()
-        return {
-            name: part if is_tensor(part) else torch.from_numpy(part) for name, part in self._parts.items()
-        }
+        if self._device != "cpu":
+            return self._parts
+        return {name: import_torch().from_numpy(part) for name, part in self._parts.items()}
 
     def _blocks(self) -> Iterator[tuple[int, Parts]]:
         """A few whole panels at a time, on the CPU, after the number of their first row."""

@@ -34,6 +34,12 @@ class Architecture:
     # How float8 is multiplied. `widened`: as float16, for want of an instruction. `flushed`: the tensor cores
     # keep about 14 bits of a sum, so each step's sum is added to a float32 one. `native`: they keep enough.
     float8: Literal["widened", "flushed", "native"]
+    has_cuda_linear: bool = False  # a kernel of its own for packed weights, in `hopper/`
+
+    @property
+    def is_supported(self) -> bool:
+        """Before Ampere there is no bfloat16, and Triton uses no tensor cores."""
+        return not isinstance(self.version, int) or self.version >= 80
 
     @property
     def warp_size(self) -> int:
@@ -43,6 +49,11 @@ class Architecture:
     def has_copy_engine(self) -> bool:
         """Whether tiles can be moved by the tensor memory accelerator (TMA)."""
         return "matmul streamed" in self.tiles
+
+    @property
+    def has_dependent_launch(self) -> bool:
+        """Whether a kernel can start while the one before it on the stream finishes."""
+        return isinstance(self.version, int) and self.version >= 90
 
 
 _AMPERE_TILES = {
@@ -83,14 +94,21 @@ SM_89 = Architecture(
 _HOPPER_TILES = _AMPERE_TILES | {
     "matmul streamed": Tile(128, 256, 128, 8, 4),
     "matmul large": Tile(128, 128, 128, 4, 3),
+    "matmul medium": Tile(64, 128, 128, 4, 5),
+    "linear grouped": Tile(64, 64, 256, 4, 3),
+    "attention 64": Tile(128, 64, 0, 8, 3),
     "attention 128": Tile(128, 128, 0, 8, 3),
+    "attention streamed 64": Tile(64, 128, 0, 4, 2),
+    "attention streamed 128": Tile(64, 64, 0, 4, 3),
     "attention 256": Tile(64, 32, 0, 4, 3),
 }
 
-SM_90 = Architecture("sm_90", "cuda", 90, 227 * 1024, 132, _HOPPER_TILES, "flushed")
+SM_90 = Architecture("sm_90", "cuda", 90, 227 * 1024, 132, _HOPPER_TILES, "flushed", has_cuda_linear=True)
 
 # With four warps, Triton multiplies float32 as TF32 here whenever one operand was widened from 16 bits.
 _BLACKWELL_TILES = _HOPPER_TILES | {
+    "attention streamed 64": Tile(128, 64, 0, 4, 3),
+    "attention streamed 128": Tile(128, 128, 0, 8, 2),
     "matmul scalar": Tile(32, 64, 64, 2, 3),
     "linear scalar": Tile(16, 64, 64, 2, 3),
     "linear scalar skinny": Tile(4, 64, 128, 2, 3),

@@ -21,7 +21,7 @@ from matloom.gpu.operations import Operation, Tensors
 from matloom.jit import cache
 
 if TYPE_CHECKING:
-    from matloom.gpu.plans.launch import Plan
+    from matloom.gpu.plans.base import Plan
 
 # Our kernel must win by more than timings wander, or torch's stays.
 _MARGIN = 0.97
@@ -42,6 +42,7 @@ class Choice:
     library: str
     reason: str
     kernel: str = ""  # ours, whether or not it was chosen
+    lasts: bool = True  # False if the next call may choose otherwise
 
     def __str__(self) -> str:
         return f"{self.library}: {self.reason}" + (
@@ -49,13 +50,15 @@ class Choice:
         )
 
 
-def warn_once(operation: Operation, fault: str) -> None:
+def warn_once(subject: str, fault: str) -> None:
+    """`subject` is an operation's name, or `kernels` for what befalls them all."""
     with _lock:
-        if operation.name in _warned:
+        if subject in _warned:
             return
-        _warned.add(operation.name)
-    message = f"matloom: torch's {operation.name} takes the place of a GPU kernel of ours: {fault}"
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
+        _warned.add(subject)
+    warnings.warn(
+        f"matloom: torch takes the place of our GPU {subject}: {fault}", RuntimeWarning, stacklevel=2
+    )
 
 
 def describe_error(error: Exception) -> str:
@@ -143,7 +146,7 @@ def _decide(operation: Operation, plan: Plan) -> Choice:
     if times and (choice := _by_times(times, plan)).library == "torch":
         return choice
     if fault := trial.fault():
-        warn_once(operation, fault)
+        warn_once(operation.name, fault)
         return Choice("torch", f"our kernel is not used, since {fault}", plan.summary)
     if not operation.has_rival:
         return Choice("matloom", "torch has no kernel for these formats", plan.summary)
@@ -162,7 +165,9 @@ def choose(operation: Operation, plan: Plan) -> Choice:
         try:
             plan.choices[operation.name] = _decide(operation, plan)
         except _NotNowError as obstacle:
-            return Choice("torch", str(obstacle), plan.summary)
+            return Choice("torch", str(obstacle), plan.summary, lasts=False)
         except torch.OutOfMemoryError:
-            return Choice("torch", "there is no memory to spare for checking our kernel", plan.summary)
+            return Choice(
+                "torch", "there is no memory to spare for checking our kernel", plan.summary, lasts=False
+            )
     return plan.choices[operation.name]

@@ -10,11 +10,12 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from matloom.formats import FORMATS, Weights, get_format
-from matloom.gpu import operations
+from matloom.gpu import cuda, hopper, operations
 from matloom.gpu.architectures import Architecture
 from matloom.gpu.devices import Device, interpreting
+from matloom.gpu.hopper.launch import ClusterLaunch
+from matloom.gpu.launches import Launch, TritonLaunch, recording
 from matloom.gpu.operations import Operation
-from matloom.gpu.plans.launch import Launch, recording
 from matloom.gpu.rules import FLOAT8S, FLOATS, dtype_name
 
 _DTYPES = {
@@ -35,6 +36,10 @@ class Compiled:
 
 
 def _compile(launch: Launch, tensors: tuple[Any, ...]) -> Compiled:
+    if isinstance(launch, ClusterLaunch):
+        ptx, binary = cuda.compile_source(hopper.sources(), hopper.TARGET, launch.kernel.options())
+        return Compiled(hopper.KERNEL, ptx, launch.kernel.shared_bytes, binary)
+    assert isinstance(launch, TritonLaunch)
     architecture, kernel = launch.architecture, launch.kernel
     target = GPUTarget(architecture.backend, architecture.version, architecture.warp_size)
     backend, keywords = make_backend(target), launch.constants | launch.options

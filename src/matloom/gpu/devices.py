@@ -3,7 +3,7 @@
 import ctypes
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib import import_module
 from types import ModuleType
@@ -11,9 +11,11 @@ from typing import Any
 
 from matloom.gpu.architectures import SM_90, Architecture, nearest_architecture
 
+_GET_TORCH = "install a CUDA or ROCm build of PyTorch (https://pytorch.org/get-started)"
+
 
 class GpuUnavailableError(OSError):
-    """There is no GPU, or no driver for it."""
+    """There is no GPU, no driver for it, or none that is new enough."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +35,7 @@ class Device:
 
 
 # With so few processors, products that the interpreter can afford reach every kind of tile.
-_INTERPRETER = Device("cpu", "Triton's interpreter", SM_90, processors=4)
+_INTERPRETER = Device("cpu", "Triton's interpreter", replace(SM_90, has_cuda_linear=False), processors=4)
 
 
 def require(module: str, name: str) -> ModuleType:
@@ -43,9 +45,9 @@ def require(module: str, name: str) -> ModuleType:
     except ImportError as error:
         absent = isinstance(error, ModuleNotFoundError) and module.startswith(str(error.name))
         state = "is not installed" if absent else f"does not import ({' '.join(str(error).split())})"
-        raise ImportError(
-            f"the GPU back end needs {name}, which {state}: pip install 'matloom[gpu]'"
-        ) from None
+        # Each build of PyTorch brings the Triton that suits it, and PyPI's would overwrite ROCm's.
+        advice = _GET_TORCH if module == "triton" else "pip install 'matloom[gpu]'"
+        raise ImportError(f"the GPU back end needs {name}, which {state}: {advice}") from None
 
 
 def interpreting() -> bool:
@@ -62,15 +64,14 @@ def _has_driver() -> bool:
 
 
 def _why_no_gpu(torch: ModuleType) -> str:
-    build = "install a CUDA or ROCm build of PyTorch (https://pytorch.org/get-started)"
     cpu_only = not (torch.version.cuda or torch.version.hip)
     if not _has_driver():
-        advice = f", then {build}" if cpu_only else ""
+        advice = f", then {_GET_TORCH}" if cpu_only else ""
         return (
             f"no GPU driver was found: on a machine with a GPU, install NVIDIA's driver or AMD's ROCm{advice}"
         )
     if cpu_only:
-        return f"PyTorch {torch.__version__} was built without GPU support: {build}"
+        return f"PyTorch {torch.__version__} was built without GPU support: {_GET_TORCH}"
     return (
         "no GPU was found: check nvidia-smi or rocm-smi, CUDA_VISIBLE_DEVICES, "
         f"and that the driver is new enough for PyTorch {torch.__version__}"

@@ -1,5 +1,6 @@
 """What stands between `matloom.gpu`'s functions and the plans: copies of NumPy arrays, and gradients."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import ml_dtypes
@@ -11,6 +12,7 @@ from matloom.formats.tensors import as_array
 from matloom.gpu import operations, rules
 from matloom.gpu.devices import current_device, device_of
 from matloom.gpu.operations import Operation
+from matloom.shortcuts import is_watched, keep, recall
 
 
 def _torch_dtype(dtype: Any) -> torch.dtype | None:
@@ -81,16 +83,22 @@ class _WithGradients(torch.autograd.Function):
         return None, *(next(found) if needed else None for needed in needs)
 
 
-def _run(operation: Operation, from_arrays: bool) -> Any:
-    if torch.is_grad_enabled() and any(
-        tensor is not None and tensor.requires_grad for tensor in operation.tensors
-    ):
+def _run(operation: Operation, from_arrays: bool, options: Hashable, given: tuple[Any, ...]) -> Any:
+    """If the `given` operands are the operation's own, later calls with these `options` recall its plan."""
+    tensors = tuple(tensor for tensor in operation.tensors if tensor is not None)
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         return _WithGradients.apply(operation, *operation.tensors)
-    result = _compute(operation)
+    plan = operation.plan(device_of(tensors[0]))
+    result = operation.by_plan(plan, operation.tensors)
+    if list(map(id, given)) == list(map(id, tensors)) and not is_watched():
+        keep(options, tensors, plan, rules.present_conditions(tensors))
     return as_array(result) if from_arrays else result
 
 
 def matmul(a: Any, b: Any, dtype: Any) -> Any:
+    options, given = ("gpu.matmul", dtype), (a, b)
+    if plan := recall(options, given):
+        return plan(a, b, None)
     from_arrays, (a, b) = _as_tensors(a, b)
     dtype = _torch_dtype(dtype)
     if from_arrays:
@@ -103,14 +111,21 @@ def matmul(a: Any, b: Any, dtype: Any) -> Any:
         elif len(dtypes) > 1:
             names = " and ".join(sorted(map(rules.dtype_name, dtypes)))
             raise TypeError(f"the GPU kernels do not multiply {names}: try dtype float32")
-    result = _run(operations.Matmul(a, b, dtype), from_arrays)
+    result = _run(operations.Matmul(a, b, dtype), from_arrays, options, given)
     return result[()] if from_arrays and not result.ndim else result
 
 
 def linear(
     x: Any, w: Any, bias: Any, activation: str | None, out: Any, out_dtype: Any, input_format: str
 ) -> Any:
-    if isinstance(w, Weights):
+    is_packed = isinstance(w, Weights)
+    given = (x,) if is_packed else (x, w)
+    given += () if bias is None else (bias,)
+    spec = (w.format, w.shape, w.device) if is_packed else None
+    options = "gpu.linear", spec, activation, out_dtype, input_format
+    if out is None and (plan := recall(options, given)):
+        return plan(x, w._tensors() if is_packed else w, bias)
+    if is_packed:
         from_arrays, (x, bias) = _as_tensors(x, bias, place=None if w.device == "cpu" else w.device)
         w = w.to(x.device) if from_arrays else w
     else:
@@ -123,7 +138,12 @@ def linear(
         shape, dtype = (*x.shape[:-1], *w.shape[:1]), dtype or _torch_dtype(out.dtype)
         if (tuple(out.shape), _torch_dtype(out.dtype)) != (shape, dtype):
             raise ValueError(f"out must be {dtype} {shape}, not {out.dtype} {tuple(out.shape)}")
-    result = _run(operations.linear(x, w, bias, activation, dtype, input_format), from_arrays)
+    result = _run(
+        operations.linear(x, w, bias, activation, dtype, input_format),
+        from_arrays,
+        options,
+        given if out is None else (),
+    )
     if out is None:
         return result
     out[...] = result
@@ -134,4 +154,4 @@ def attention(q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float | No
     from_arrays, (q, k, v, mask) = _as_tensors(q, k, v, mask)
     if mask is not None and mask.dtype == torch.float64:
         mask = mask.float()
-    return _run(operations.Attention(q, k, v, mask, causal, scale), from_arrays)
+    return _run(operations.Attention(q, k, v, mask, causal, scale), from_arrays, None, ())

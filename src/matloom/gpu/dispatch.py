@@ -12,31 +12,31 @@ import torch
 from matloom.formats import Weights
 from matloom.gpu import operations
 from matloom.gpu.choices import Choice, choose, describe_error, warn_once
-from matloom.gpu.devices import device_of
+from matloom.gpu.devices import GpuUnavailableError, device_of
 from matloom.gpu.operations import Operation
 from matloom.gpu.rules import UnsupportedError
 
 if TYPE_CHECKING:
-    from matloom.gpu.plans.launch import Plan
+    from matloom.gpu.plans.base import Plan
 
-__all__ = ["Choice", "attention", "explain", "linear", "matmul"]
+__all__ = ["Choice", "attention", "explain", "linear", "matmul", "route"]
 
 
-def _route(operation: Operation) -> tuple[Choice, Plan | None]:
+def route(operation: Operation) -> tuple[Choice, Plan | None]:
     """The choice, with the plan to run if it is ours."""
     try:
         plan = operation.plan(device_of(operation.tensors[0]))
     except UnsupportedError as error:
         return Choice("torch", str(error)), None
-    except ImportError as error:
-        warn_once(operation, str(error))
+    except (ImportError, GpuUnavailableError) as error:
+        warn_once("kernels", str(error))
         return Choice("torch", str(error)), None
     choice = choose(operation, plan)
     return choice, plan if choice.library == "matloom" else None
 
 
 def _run(operation: Operation) -> torch.Tensor:
-    _, plan = _route(operation)
+    _, plan = route(operation)
     if plan is not None:
         try:
             return operation.by_plan(plan, operation.tensors)
@@ -47,7 +47,7 @@ def _run(operation: Operation) -> torch.Tensor:
             plan.choices[operation.name] = Choice(
                 "torch", f"our kernel is not used, since {fault}", plan.summary
             )
-            warn_once(operation, fault)
+            warn_once(operation.name, fault)
     kind = "cuda" if operation.tensors[0].is_cuda else "cpu"
     if torch.is_autocast_enabled(kind):
         with torch.autocast(kind, enabled=False):
@@ -94,4 +94,4 @@ def attention(
 def explain(a: torch.Tensor, b: torch.Tensor | Weights, *, dtype: torch.dtype | None = None) -> Choice:
     """Whose kernel `matmul(a, b)` gets, or `linear(a, b)` on `Weights`. It settles the choice if need be."""
     operation = operations.linear(a, b) if isinstance(b, Weights) else operations.Matmul(a, b, dtype)
-    return _route(operation)[0]
+    return route(operation)[0]

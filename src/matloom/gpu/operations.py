@@ -18,7 +18,7 @@ from matloom.gpu.devices import Device, require
 from matloom.gpu.rules import Layout
 
 if TYPE_CHECKING:
-    from matloom.gpu.plans.launch import Plan
+    from matloom.gpu.plans.base import Plan
 
 Tensors = tuple[Any, ...]  # None stands for an absent bias or mask
 
@@ -65,7 +65,9 @@ class Matmul(Operation):
             dtype = torch.float32 if dtype in rules.FLOAT8S else dtype
         self.tensors, self._dtype = (a, b, None), dtype
         self._tf32 = a.dtype == torch.float32 and (rules.tf32_allowed() if tf32 is None else tf32)
-        self.has_rival = a.dtype == b.dtype == dtype != torch.int8
+        self.has_rival = a.dtype == b.dtype == dtype != torch.int8 or (
+            dtype == torch.float32 and reference.multiplies_float8(a, b)
+        )
 
     def plan(self, device: Device) -> Plan:
         a, b, _ = self.tensors
@@ -98,10 +100,6 @@ class DenseLinear(Operation):
         return _planners().plan_matmul(
             Layout.of(x), turned, _layout(bias), self._activation, self._dtype, tf32, device
         )
-
-    def by_plan(self, plan: Plan, tensors: Tensors) -> torch.Tensor:
-        x, w, bias = tensors
-        return plan(x, w.T, bias)
 
     def by_torch(self, tensors: Tensors) -> torch.Tensor:
         x, w, bias = tensors

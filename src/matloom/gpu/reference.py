@@ -10,7 +10,8 @@ from torch.nn import functional
 
 from matloom.formats import GROUP_SIZE, PANEL_ROWS, Weights, int4
 from matloom.formats.layout import take_panels
-from matloom.gpu.rules import tf32_allowed
+from matloom.gpu.devices import device_of
+from matloom.gpu.rules import FLOAT8S, tf32_allowed
 from matloom.shapes.sequences import attention_shape, with_heads
 
 ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -27,10 +28,26 @@ ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
 _BLOCK_WEIGHTS = 2**24
 
 
+def multiplies_float8(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether cuBLAS takes these as they are: aligned matrices that both run along the depth."""
+    return (
+        a.is_cuda
+        and torch.float8_e4m3fn in (a.dtype, b.dtype)
+        and all(each.dtype in FLOAT8S and each.ndim == 2 and each.data_ptr() % 16 == 0 for each in (a, b))
+        and all(size and size % 16 == 0 for size in (*a.shape, *b.shape))
+        and a.is_contiguous()
+        and b.T.is_contiguous()
+        and device_of(a).architecture.float8 != "widened"
+    )
+
+
 def matmul(a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     if a.dtype == b.dtype == torch.int8:
         # torch has no general integer product on a GPU. In float64 this one is exact.
         return torch.matmul(a.double(), b.double()).long().to(dtype)
+    if dtype == torch.float32 and multiplies_float8(a, b) and not (a.requires_grad or b.requires_grad):
+        one = a.new_ones((), dtype=dtype)
+        return torch._scaled_mm(a, b, one, one, out_dtype=dtype)
     if a.dtype == b.dtype == dtype:
         return torch.matmul(a, b)
     return torch.matmul(a.to(dtype), b.to(dtype))

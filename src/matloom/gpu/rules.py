@@ -1,5 +1,6 @@
 """What the operations accept, and the shapes and dtypes of their results. It does not need Triton."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -35,6 +36,24 @@ def dtype_name(dtype: torch.dtype) -> str:
 def tf32_allowed() -> bool:
     """torch's own setting, however it was made."""
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def present_conditions(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A test that other tensors of these layouts would get the same plan and choice: alignment, and settings."""
+    offsets = [tensor.data_ptr() % 16 for tensor in tensors]
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    tf32 = tf32_allowed() if tensors[0].dtype == torch.float32 else None
+    autocast = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None
+
+    def holds(*others: torch.Tensor) -> bool:
+        return (
+            [other.data_ptr() % 16 for other in others] == offsets
+            and torch.are_deterministic_algorithms_enabled() == deterministic
+            and (tf32 is None or tf32_allowed() == tf32)
+            and (autocast is None or torch.get_autocast_dtype("cuda") == autocast)
+        )
+
+    return holds
 
 
 def check_one_device(first: torch.Tensor, *others: torch.Tensor | None) -> None:

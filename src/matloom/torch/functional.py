@@ -11,11 +11,12 @@ from matloom import shapes
 from matloom.cpu.kernels.convert import can_cast
 from matloom.formats import Weights
 from matloom.gpu.reference import ACTIVATIONS
+from matloom.shortcuts import is_watched, keep, recall
+from matloom.torch import gpu_shortcuts
 from matloom.torch.bridge import ELEMENTS, FLOAT8S, FLOATS, INTEGERS, autocast_dtype
-from matloom.torch.operators import is_plain, is_watched, needs_grad
+from matloom.torch.operators import is_plain, needs_grad
 from matloom.torch.packed import PACKED_LINEAR, Packed, packed_call
 from matloom.torch.products import LINEAR, MATMUL, Call, layer_call, matmul_call, multiply
-from matloom.torch.shortcuts import keep, recall
 
 _NUMBERS = (*FLOATS, *INTEGERS)
 _ALL_FLOATS = (*FLOATS, *FLOAT8S)
@@ -122,7 +123,10 @@ def matmul(a: Any, b: Any, out: Any = None, dtype: Any = None) -> Tensor:
         if is_bare and call is multiply:
             return keep("matmul", (a, b), matmul_call(a, b, dtype, result))(a, b)
         if out is None:
-            return call(a, b, dtype, result)
+            product = call(a, b, dtype, result)
+            if is_bare and dtype is None and gpu_shortcuts.may_keep((a, b)):
+                gpu_shortcuts.keep_matmul(a, b)
+            return product
         _check_out("matmul", out, result, a, b)
         if call is multiply and _is_writable(out, _product_shape(a, b), a, b):
             return _written(multiply(a, b, dtype, result, None, out))
@@ -140,12 +144,13 @@ def dense_linear(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
         return known(x, w, bias)
     call = LINEAR.entry(x, w, bias)
     if call is not None and w.ndim == 2 and (bias is None or bias.shape == w.shape[:1]):
-        if (cast := _autocast(x, w, bias)) is not None:
-            return call(x, w, bias, None, cast, cast)
-        dtype = x.dtype
-        if dtype in FLOATS and w.dtype == dtype and (bias is None or bias.dtype == dtype):
-            if call is LINEAR.overload:
-                return call(x, w, bias, None, None, dtype)
+        cast, dtype = _autocast(x, w, bias), x.dtype
+        if cast or (dtype in FLOATS and w.dtype == dtype and (bias is None or bias.dtype == dtype)):
+            if cast or call is LINEAR.overload:
+                result = call(x, w, bias, None, cast, cast or dtype)
+                if gpu_shortcuts.may_keep(tensors):
+                    gpu_shortcuts.keep_dense_linear(tensors, cast)
+                return result
             if call is LINEAR.compute:
                 return keep("linear", tensors, layer_call(x, w, bias, None, None, dtype))(x, w, bias)
             return keep("linear", tensors, lambda *each: LINEAR.recorded(*each, None, None, dtype))(
@@ -167,7 +172,7 @@ def packed_linear(
     options = format, rows, columns, input_format, activation, out_dtype, bias is None, scales is None
     tensors = tuple([each for each in (x, codes, scales, row_scales, bias) if each is not None])
     if known := recall(options, tensors):
-        return known(x, w.addresses(), bias)
+        return known(x, w.addresses() if x.is_cpu else w.parts(), bias)
     call = PACKED_LINEAR.entry(*tensors)
     if call is None or not _are_floats(x, bias):
         if not isinstance(x, Tensor) and not torch.overrides.is_tensor_like(x):
@@ -177,7 +182,12 @@ def packed_linear(
         return result if out_dtype is None else result.to(out_dtype)
     dtype = out_dtype or autocast_dtype(x) or x.dtype
     if call is not PACKED_LINEAR.compute:
-        return call(x, bias, activation, dtype, input_format, *w)
+        result = call(x, bias, activation, dtype, input_format, *w)
+        if gpu_shortcuts.may_keep(tensors) and w.is_in_place():
+            gpu_shortcuts.keep_packed_linear(
+                options, tensors, x, w.weights(), bias, activation, dtype, input_format
+            )
+        return result
     parts = w.checked().addresses()
     call = packed_call(x, format, (rows, columns), bias, activation, dtype, input_format)
     return keep(options, tensors, call)(x, parts, bias)
@@ -296,6 +306,8 @@ def linear(
         result = ACTIVATIONS[activation](_fused(x, w, bias, None, cast, wide, input_format)).to(dtype)
     else:
         result = _fused(x, w, bias, activation, cast, dtype, input_format)
+        if live is out is None and gpu_shortcuts.may_keep(tensors) and _are_floats(x, bias):
+            gpu_shortcuts.keep_packed_linear(options, tensors, x, w, bias, activation, dtype, input_format)
     return result if out is None else _copied(result, out)
 
 

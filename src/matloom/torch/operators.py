@@ -12,19 +12,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import (
-    DispatchKey,
-    _are_functorch_transforms_active,
-    _dispatch_keys,
-    _is_torch_function_mode_enabled,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-)
+from torch._C import DispatchKey, _are_functorch_transforms_active, _dispatch_keys
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd import forward_ad, profiler
-from torch.compiler import is_dynamo_compiling
+from torch.autograd import forward_ad
 from torch.nn import Parameter
+
+from matloom.shortcuts import is_watched
 
 LIBRARY = torch.library.Library("matloom", "DEF")
 
@@ -47,28 +41,18 @@ _admit_types._dynamo_marked_constant = True  # type: ignore[attr-defined]
 _is_plain: dict[int, bool] = {}
 
 
-def _learn_keys(tensor: Tensor) -> bool:
+def holds_its_values(tensor: Tensor) -> bool:
+    """Whether its memory holds just its values, on whichever device."""
     keys = _dispatch_keys(tensor)
     kinds = ("Negative", "Conjugate", "ZeroTensor", "Functionalize", "Python")
     lazy = [getattr(DispatchKey, kind) for kind in kinds]
-    plain = (
-        tensor.is_cpu and _is_dense(tensor) and torch._C._has_storage(tensor) and not any(map(keys.has, lazy))
-    )
-    _is_plain[keys.raw_repr()] = plain
+    return _is_dense(tensor) and torch._C._has_storage(tensor) and not any(map(keys.has, lazy))
+
+
+def _learn_keys(tensor: Tensor) -> bool:
+    plain = tensor.is_cpu and holds_its_values(tensor)
+    _is_plain[_dispatch_keys(tensor).raw_repr()] = plain
     return plain
-
-
-def is_watched() -> bool:
-    """Whether a compiler, a tracer, a transform, a mode or the profiler needs to see each operator."""
-    return bool(
-        is_dynamo_compiling()
-        or _len_torch_dispatch_stack()
-        or _is_torch_function_mode_enabled()
-        or _are_functorch_transforms_active()
-        or _is_tracing()
-        or forward_ad._current_level >= 0
-        or profiler._is_profiler_enabled
-    )
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:
@@ -77,7 +61,7 @@ def needs_grad(*tensors: Tensor | None) -> bool:
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether a CPU kernel may read its memory."""
-    return _is_plain.get(_dispatch_keys(tensor).raw_repr()) or _learn_keys(tensor)
+    return _is_plain.get(_dispatch_keys(tensor).raw_repr()) or (tensor.is_cpu and _learn_keys(tensor))
 
 
 def _is_dense(tensor: Tensor) -> bool:
@@ -129,7 +113,7 @@ class Operator:
                 continue
             if type(tensor) is not Tensor and type(tensor) is not Parameter:
                 return self._dispatched(tensors)
-            if not (_is_plain.get(_dispatch_keys(tensor).raw_repr()) or _learn_keys(tensor)):
+            if not (_is_plain.get(_dispatch_keys(tensor).raw_repr()) or is_plain(tensor)):
                 return self._dispatched(tensors)
             if tensor.requires_grad and is_grad_enabled():
                 call = self.recorded

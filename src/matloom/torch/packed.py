@@ -48,10 +48,19 @@ class Packed(NamedTuple):
         )
 
     def parts(self) -> dict[str, Tensor]:
-        return {name: part for name, part in zip(PART_NAMES, self[:3], strict=True) if part is not None}
+        parts = {"codes": self.codes}
+        if self.scales is not None:
+            parts["scales"] = self.scales
+        if self.row_scales is not None:
+            parts["row_scales"] = self.row_scales
+        return parts
 
     def weights(self) -> Weights:
         return Weights(self.format, (self.rows, self.columns), self.parts())
+
+    def is_in_place(self) -> bool:
+        """Whether a GPU kernel may read the parts where they lie. `weights` copies those that it may not."""
+        return all(part.is_contiguous() and part.data_ptr() % 16 == 0 for part in self.parts().values())
 
     def checked(self) -> "Packed":
         """Itself, once it is sure that a kernel may read the parts."""

@@ -6,12 +6,16 @@ from pathlib import Path
 import pytest
 from support.gpu_compiling import (
     attention,
+    by_triton,
     compile_within_limits,
     empty,
+    layer,
     meta_weights,
     needs_compiler,
     operations,
     product,
+    sass,
+    torch,
 )
 
 from matloom.cli import main
@@ -32,7 +36,34 @@ pytestmark = needs_compiler
     ids=["dense ones", "packed ones", "attention ones", "odd sizes", "long strides"],
 )
 def test_sizes_that_triton_specializes_on(operation):
-    compile_within_limits(operation, SM_90)
+    compile_within_limits(operation, by_triton(SM_90))
+
+
+@pytest.mark.parametrize(
+    "operation",
+    [
+        layer(1, "float16", "float16"),
+        layer(2048, "float16", "float16"),
+        layer(2048, "bfloat16", "bfloat16"),
+        layer(2048, "float8_e4m3fn", "bfloat16"),
+        operations.Matmul(empty("float8_e4m3fn", 2048, 2048), empty("bfloat16", 2048, 2048), torch.bfloat16),
+    ],
+    ids=["float16 skinny", "float16", "bfloat16", "float8", "float8 with bfloat16"],
+)
+def test_no_register_operand_is_overwritten_while_hopper_reads_it(operation):
+    assert re.search(r"wgmma\.mma_async\S+ \{[^}]+\}, \{", compile_within_limits(operation, by_triton(SM_90)))
+
+
+@pytest.mark.parametrize(("pending", "hazards"), [(0, []), (1, [0x0])])
+def test_the_search_for_races_follows_a_loop(pending, hazards):
+    listing = f"""
+        /*0000*/ LDS.64 R6, [R2] ;
+        /*0010*/ HGMMA.64x16x16.F32.BF16 R24, R4, gdesc[UR4], R24, gsb0 ;
+        /*0020*/ WARPGROUP.DEPBAR.LE gsb0, {pending:#x} ;
+        /*0030*/ @P0 BRA 0x0 ;
+        /*0040*/ EXIT ;
+    """
+    assert [each.address for each in sass.wgmma_hazards(sass.parse(listing))] == hazards
 
 
 @pytest.mark.parametrize("target", ["sm_90", "sm_100"])

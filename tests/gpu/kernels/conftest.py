@@ -4,6 +4,7 @@ from functools import cache
 import numpy as np
 import pytest
 
+from matloom import shortcuts
 from matloom.gpu import devices
 from matloom.gpu.architectures import ARCHITECTURES
 
@@ -12,9 +13,9 @@ from matloom.gpu.architectures import ARCHITECTURES
 def _small_device(architecture, processors):
     """The device at hand with few processors, on which small products reach every kind of tile."""
     device = devices.current_device()
-    return dataclasses.replace(
-        device, processors=processors, architecture=ARCHITECTURES.get(architecture, device.architecture)
-    )
+    # Hopper's own `linear` has tests of its own, so that here Triton's stands for that of the other GPUs.
+    chosen = dataclasses.replace(ARCHITECTURES.get(architecture, device.architecture), has_cuda_linear=False)
+    return dataclasses.replace(device, processors=processors, architecture=chosen)
 
 
 @pytest.fixture(autouse=True)
@@ -37,10 +38,12 @@ def as_on(monkeypatch):
             pytest.skip(f"planned for {architecture}")
         device = _small_device(architecture, processors)
         monkeypatch.setattr("matloom.gpu.direct.device_of", lambda tensor: device)
+        shortcuts._known.clear()
         return device
 
     choose()
-    return choose
+    yield choose
+    shortcuts._known.clear()
 
 
 @pytest.fixture(autouse=True, scope="session")

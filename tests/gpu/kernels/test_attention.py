@@ -51,6 +51,19 @@ def test_each_tile_matches_float64(dtype, queries, keys, width, causal):
 
 
 @pytest.mark.parametrize(
+    ("dtype", "queries", "keys", "width", "v_width", "causal"),
+    [(torch.float16, 257, 391, 40, 24, True), (torch.bfloat16, 300, 259, 128, 72, False)],
+    ids=str,
+)
+def test_long_keys_come_through_the_copy_engine(as_on, dtype, queries, keys, width, v_width, causal):
+    q, k, v = operands(dtype, 2, 1, queries, keys, width, v_width, batch=(2,))
+    device = as_on()
+    assert ("streamed" in Attention(q, k, v).plan(device).summary) == device.architecture.has_copy_engine
+    check_attention(q, k, v, causal=causal)
+    assert "streamed" not in Attention(q, k[:1], v[:1]).plan(device).summary  # it takes no stride of 0
+
+
+@pytest.mark.parametrize(
     ("dtype", "queries"), [(torch.float32, 1), (torch.float16, 3), (torch.bfloat16, 17)], ids=str
 )
 def test_a_few_queries_share_out_a_long_cache(as_on, dtype, queries):

@@ -1,3 +1,4 @@
+import dataclasses
 import math
 import threading
 import warnings
@@ -7,14 +8,17 @@ import pytest
 from support.gpu import PLACE, needs_gpu, random_tensor, torch
 
 import matloom
+from matloom import shortcuts
 from matloom.formats import FORMATS
-from matloom.gpu import choices, dispatch, operations, plans, trials
-from matloom.gpu.plans.launch import Launch, Plan
+from matloom.gpu import choices, devices, dispatch, operations, plans, trials
+from matloom.gpu.architectures import nearest_architecture
+from matloom.gpu.launches import TritonLaunch
+from matloom.gpu.plans.base import Plan
 
 
 def forget():
     """As in a new process."""
-    for memory in (choices._faults, choices._times, choices._warned):
+    for memory in (shortcuts._known, choices._faults, choices._times, choices._warned):
         memory.clear()
     for planner in (plans.plan_matmul, plans.plan_linear, plans.plan_attention):
         planner.cache_clear()
@@ -140,7 +144,7 @@ def test_what_we_lack_is_torchs_in_silence():
         dispatch.matmul(a.half(), a.half())
 
 
-def _one_wrong_element(launch, out, *others, original=Launch.__call__):
+def _one_wrong_element(launch, out, *others, original=TritonLaunch.__call__):
     original(launch, out, *others)
     out.view(-1)[5] += 1
 
@@ -153,7 +157,7 @@ def _no_compiler(launch, *tensors):
     ("fault", "words"), [(_one_wrong_element, "first-use check"), (_no_compiler, "no C compiler")]
 )
 def test_a_faulty_kernel_gives_one_warning_and_torchs_result(races, monkeypatch, fault, words):
-    monkeypatch.setattr(Launch, "__call__", fault)
+    monkeypatch.setattr(TritonLaunch, "__call__", fault)
     a, b = pair()
     with pytest.warns(RuntimeWarning, match=words) as caught:
         assert not dispatch.matmul(torch.zeros_like(a), b).any()
@@ -161,13 +165,14 @@ def test_a_faulty_kernel_gives_one_warning_and_torchs_result(races, monkeypatch,
         assert_product(dispatch.matmul(a[:1], b), a[:1], b)
     assert len(caught) == 1 and races.held == 0
     with pytest.warns(RuntimeWarning, match=words):
-        assert_product(dispatch.linear(a, weights()), a, torch.from_numpy(weights().unpack().T).to(PLACE))
+        w = weights("float32")
+        assert_product(dispatch.linear(a, w), a, torch.from_numpy(w.unpack().T).to(PLACE))
 
 
 def test_a_launch_that_fails_later_falls_back_too(races, monkeypatch):
     a, b = pair()
     dispatch.matmul(a, b)
-    monkeypatch.setattr(Launch, "__call__", _no_compiler)
+    monkeypatch.setattr(TritonLaunch, "__call__", _no_compiler)
     with pytest.warns(RuntimeWarning, match="no C compiler"):
         assert_product(dispatch.matmul(a, b), a, b)
     assert dispatch.explain(a, b).library == "torch"
@@ -180,6 +185,32 @@ def test_without_triton_torch_does_the_work(monkeypatch):
     monkeypatch.setattr(operations, "_planners", missing)
     with pytest.warns(RuntimeWarning, match="needs Triton"):
         assert_product(dispatch.matmul(*pair()), *pair())
+
+
+def test_a_gpu_older_than_ampere_leaves_everything_to_torch_in_one_line(monkeypatch, capfd):
+    old = dataclasses.replace(devices.current_device(), name="T4", architecture=nearest_architecture("sm_75"))
+    for module in ("dispatch", "direct"):
+        monkeypatch.setattr(f"matloom.gpu.{module}.device_of", lambda tensor: old)
+    a, b = pair()
+    with pytest.warns(RuntimeWarning, match=r"Ampere or later, and this is T4 \(sm_75") as caught:
+        assert_product(dispatch.matmul(a, b), a, b)
+        assert_product(dispatch.linear(a, weights()), a, torch.from_numpy(weights().unpack().T).to(PLACE))
+        dispatch.attention(a, a, a)
+    assert len(caught) == 1 and "\n" not in str(caught[0].message) and not capfd.readouterr().err
+    with pytest.raises(OSError, match="Ampere or later"):
+        matloom.gpu.matmul(a, b)
+
+
+@needs_gpu
+@pytest.mark.parametrize("times", [(1.0, 2.0), (2.0, 1.0)])
+def test_float8_is_raced_where_torch_has_it(races, times):
+    if devices.current_device().architecture.float8 == "widened":
+        pytest.skip("the device has no float8")
+    races.times = times
+    a, b = pair(32, torch.float8_e4m3fn)
+    b = b.T.contiguous().T
+    assert_product(dispatch.matmul(a, b), a, b)
+    assert dispatch.explain(a, b).library == ("matloom" if times[0] == 1 else "torch")
 
 
 def test_a_check_with_no_memory_is_tried_again(races, monkeypatch):
@@ -240,6 +271,7 @@ def test_warm_calls_never_wait_and_replay_in_a_graph(races):
 @needs_gpu
 def test_new_threads_on_their_own_streams():
     a = torch.ones(2048, 2048, dtype=torch.float16, device=PLACE)
+    layer = matloom.pack(np.ones((64, 2048), np.float32), "float16").to(PLACE)
     torch.cuda.synchronize()
     results = {}
 
@@ -247,7 +279,7 @@ def test_new_threads_on_their_own_streams():
         with torch.cuda.stream(torch.cuda.Stream()):
             results[index] = [
                 (way(a * index, a) == 2048 * index).all().item()
-                for way in (matloom.gpu.matmul, dispatch.matmul)
+                for way in (matloom.gpu.matmul, dispatch.matmul, lambda x, _: dispatch.linear(x, layer))
             ]
 
     threads = [threading.Thread(target=multiply, args=(index,)) for index in range(4)]
@@ -255,4 +287,4 @@ def test_new_threads_on_their_own_streams():
         thread.start()
     for thread in threads:
         thread.join()
-    assert results == {index: [True, True] for index in range(4)}
+    assert results == {index: [True] * 3 for index in range(4)}

@@ -38,7 +38,7 @@ def check_layer(x, format, columns, bias=None, activation=None, out_dtype=torch.
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_every_format_is_exact_on_both_of_its_tiles(format, dtype):
+def test_every_format_is_exact_on_both_of_its_tiles(as_on, format, dtype):
     x, bias = fenced(random_tensor((33, 101), dtype)), random_tensor((19,), dtype, seed=1)
     whole, some = (check_layer(rows, format, 19, bias, "gelu") for rows in (x, x[:2]))
     # The interpreter multiplies tiles with a BLAS, whose order of sums may follow their shape.
@@ -58,7 +58,7 @@ def test_segments_add_up_alike_within_a_program_and_across_programs(as_on, forma
 
 
 @pytest.mark.parametrize("format", ["bfloat16", "float8_e4m3fn", "int8"])
-def test_one_row_shares_out_its_depth(format):
+def test_one_row_shares_out_its_depth(as_on, format):
     check_layer(fenced(random_tensor((1, 1031), torch.bfloat16)), format, 17)
 
 
@@ -71,7 +71,7 @@ def test_any_shape_and_strides(format, rows, depth, columns, turned):
     check_layer(x[:, :2] if turned else x.contiguous(), format, columns, out_dtype=torch.bfloat16)
 
 
-@pytest.mark.parametrize("format", ["int8", "int4"])
+@pytest.mark.parametrize("format", ["int8", "int4", "float8_e4m3fn"])
 def test_unpacking_without_nvidia_instructions(as_on, format):
     as_on("gfx942")
     check_layer(random_tensor((3, 161), torch.bfloat16), format, 131)
@@ -84,7 +84,7 @@ def test_torch_unpacks_the_same_values(format):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_every_float8_weight_is_read_exactly(dtype):
+def test_every_float8_weight_is_read_exactly(as_on, dtype):
     values = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num(0)
     w = matloom.pack(torch.stack([values, torch.full((256,), 448.0)], dim=1).numpy(), "float8_e4m3fn").to(
         PLACE
@@ -111,10 +111,13 @@ def test_inputs_are_exact_unless_int8_is_asked_for():
 
 @needs_gpu
 @pytest.mark.parametrize("format", FORMATS)
-def test_a_row_has_the_same_bits_in_any_batch_at_full_size(format):
-    x = random_tensor((1100, 4096), torch.bfloat16)
+@pytest.mark.parametrize("by_triton", [False, True])
+def test_a_row_has_the_same_bits_in_any_batch_at_full_size(request, format, by_triton):
+    if by_triton:
+        request.getfixturevalue("as_on")(processors=132)
+    x = random_tensor((1100, 4096), torch.float16 if format == "float16" else torch.bfloat16)
     whole = check_layer(x, format, 4096)
-    for rows in (1, 7, 65):
+    for rows in (1, 13, 29, 65, 200):
         assert torch.equal(
             gpu.linear(x[:rows], packed(format, 4096, 4096)[0], out_dtype=torch.float32), whole[:rows]
         )

@@ -19,14 +19,15 @@ from matloom.bench.results import Row
 from matloom.bench.suites import linear as on_cpu
 from matloom.bench.tables import Table
 from matloom.bench.timing import Entrant
-from matloom.formats import FORMATS
+from matloom.formats import FORMATS, GROUP_SIZE
 from matloom.gpu import reference
 from matloom.gpu.devices import current_device
 
 # (inputs, outputs): those of a 70B Llama, then of an 8B one.
 _LAYERS = ((8192, 28672), (4096, 4096))
-_BATCHES = (1, 4, 16, 128, 512)
+_BATCHES = (1, 16, 64, 512)
 _TOLERANCE = 1.6e-2  # the result is bfloat16
+_INT4_TOLERANCE = 0.25
 
 
 def cases(options: Options) -> Iterator[Case]:
@@ -60,6 +61,26 @@ def _weights(inputs: int, outputs: int, format: str) -> tuple[torch.Tensor, list
     return w, _rotated(matloom.pack(w.cpu().numpy(), format).to(w.device)), _rotated(w.bfloat16())
 
 
+def _torchs_int4(x: torch.Tensor, w: torch.Tensor) -> Entrant:
+    """PyTorch's own int4 kernel, on groups of the same size. It rounds each weight to bfloat16."""
+
+    @functools.cache
+    def call() -> Callable[[], Any]:
+        groups = w.unflatten(1, (-1, GROUP_SIZE))
+        least, scales = groups.amin(-1), (groups.amax(-1) - groups.amin(-1)) / 15
+        codes = ((groups - least[..., None]) / scales[..., None]).round_().to(torch.uint8).flatten(1)
+        packed = torch._convert_weight_to_int4pack(codes[:, ::2] << 4 | codes[:, 1::2], 8)
+        figures = torch.stack([scales.T, (least + 8 * scales).T], dim=-1).bfloat16()
+        copies = [(packed.clone(), figures.clone()) for _ in range(count)]
+        return operands.in_rotation(
+            lambda x, w: torch._weight_int4pack_mm(x, w[0], GROUP_SIZE, w[1]), x, copies
+        )
+
+    count = device.copies_to_rotate(w.numel() // 2)
+    # It is prepared within its first call, so that a shape which it refuses only leaves it out.
+    return Entrant("PyTorch int4", lambda: call()(), device.against_product(x, w.T, _INT4_TOLERANCE), count)
+
+
 def _contest(
     weights: Callable[[], tuple[torch.Tensor, list[Any], list[torch.Tensor]]], batch: int
 ) -> Contest:
@@ -81,6 +102,7 @@ def _contest(
         entrants=[
             Entrant(device.OURS, operands.in_rotation(gpu.linear, x, packed), check, len(packed)),
             Entrant(f"{device.vendor_library()} bfloat16", theirs, work=len(plain)),
+            *([_torchs_int4(x, w)] if format == "int4" else []),
         ],
         check=device.against_product(x, w.T, _TOLERANCE),
         flops=2.0 * batch * inputs * outputs,

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from matloom.gpu.kernels.common import grouped_position, multiply_add, narrow, widen
+from matloom.gpu.kernels.common import await_previous_kernel, grouped_position, multiply_add, narrow, widen
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -29,20 +29,31 @@ def _load_tile(pointers, key_wanted, feature, WIDTH: tl.constexpr, EDGE: tl.cons
 
 
 @triton.jit
+def _load_keys(source, head, first, stop, WIDTH: tl.constexpr, KEYS: tl.constexpr, EDGE: tl.constexpr):
+    """A block of keys or values, through pointers to it, or through a descriptor and the `head`'s place in it."""
+    if len(head) == 0:
+        key = tl.multiple_of(first, KEYS) + tl.arange(0, KEYS)[:, None]
+        return _load_tile(source, key < stop, tl.arange(0, source.shape[1])[None, :], WIDTH, EDGE)
+    else:
+        block = source.load([head[0], head[1], first, 0])
+        return widen(block.reshape(KEYS, block.shape[3]), source.dtype)
+
+
+@triton.jit
 def _attend(
-    state, q, k, v, mask, start, stop, last_key, scale, k_step, v_step, mask_step,
+    state, q, k, v, head, mask, start, stop, last_key, scale, k_step, v_step, mask_step,
     WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, ADDITIVE: tl.constexpr,
-    KEYS: tl.constexpr, EDGE: tl.constexpr,
+    KEYS: tl.constexpr, DTYPE: tl.constexpr, EDGE: tl.constexpr,
 ):  # fmt: skip
     """Take keys `start` to `stop` into the running state. Only EDGE blocks can hold keys to leave out."""
     sums, largest, total = state
     block = tl.arange(0, KEYS)
-    feature, v_feature = tl.arange(0, k.shape[1])[None, :], tl.arange(0, v.shape[1])[None, :]
-    k += (start + block[:, None]).to(tl.int64) * k_step
-    v += (start + block[:, None]).to(tl.int64) * v_step
+    if len(head) == 0:
+        k += (start + block[:, None]).to(tl.int64) * k_step
+        v += (start + block[:, None]).to(tl.int64) * v_step
     for first in range(start, stop, KEYS):
         key = tl.multiple_of(first, KEYS) + block
-        keys = _load_tile(k, key[:, None] < stop, feature, WIDTH, EDGE)
+        keys = _load_keys(k, head, first, stop, WIDTH, KEYS, EDGE)
         scores = multiply_add(q, keys.T, tl.zeros((q.shape[0], KEYS), tl.float32), "ieee")
         if mask is None and not EDGE:
             # The scale is positive, so it can wait and join the subtraction in one instruction.
@@ -67,11 +78,12 @@ def _attend(
         decay = _exponential(largest - shift, ADDITIVE)
         total = total * decay + tl.sum(weights, 1)
         largest = peak
-        values = _load_tile(v, key[:, None] < stop, v_feature, V_WIDTH, EDGE)
-        rounded = widen(narrow(weights, v.dtype.element_ty), v.dtype.element_ty)
+        values = _load_keys(v, head, first, stop, V_WIDTH, KEYS, EDGE)
+        rounded = widen(narrow(weights, DTYPE), DTYPE)
         sums = multiply_add(rounded, values, sums * decay[:, None], "ieee")
-        k += KEYS * tl.cast(k_step, tl.int64)
-        v += KEYS * tl.cast(v_step, tl.int64)
+        if len(head) == 0:
+            k += KEYS * tl.cast(k_step, tl.int64)
+            v += KEYS * tl.cast(v_step, tl.int64)
     return sums, largest, total
 
 
@@ -84,11 +96,13 @@ def attention_kernel(
     mask_batch_step, mask_head_step, mask_row_step, mask_step,
     WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, PADDED: tl.constexpr, V_PADDED: tl.constexpr,
     ADDITIVE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    STREAMED: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     """Query i sees the keys up to i + diagonal. `sharing` heads use each key head.
 
     A tile's rows are the queries of `together` such heads, so that decoding reads each key once. With
     `statistics`, a program takes one segment of the keys and leaves its running state to `combine_kernel`.
+    If STREAMED, `k` and `v` are tensor descriptors of (batch, key heads, keys, width).
     """
     tiles = tl.cdiv(queries * together, ROWS)
     # Under a causal mask the last queries have the most work, so they start first.
@@ -101,10 +115,17 @@ def attention_kernel(
     feature, v_feature = tl.arange(0, PADDED)[None, :], tl.arange(0, V_PADDED)[None, :]
 
     q += batch * q_batch_step + head * q_head_step + query.to(tl.int64) * q_step
+    DTYPE: tl.constexpr = q.dtype.element_ty
+    await_previous_kernel(DEPENDENT)
     q = _load_tile(q + feature.to(tl.int64) * q_feature_step, wanted, feature, WIDTH, False)
-    spread = tl.zeros((KEYS, 1), tl.int64)
-    k += batch * k_batch_step + first_head // sharing * k_head_step + (spread + feature) * k_feature_step
-    v += batch * v_batch_step + first_head // sharing * v_head_step + (spread + v_feature) * v_feature_step
+    key_head = first_head // sharing
+    if STREAMED:
+        head_place = (batch.to(tl.int32), key_head.to(tl.int32))
+    else:
+        head_place = ()
+        spread = tl.zeros((KEYS, 1), tl.int64)
+        k += batch * k_batch_step + key_head * k_head_step + (spread + feature) * k_feature_step
+        v += batch * v_batch_step + key_head * v_head_step + (spread + v_feature) * v_feature_step
     if mask is not None:
         mask += batch * mask_batch_step + head * mask_head_step + query.to(tl.int64) * mask_row_step
 
@@ -121,12 +142,12 @@ def attention_kernel(
         tl.zeros((ROWS,), tl.float32),
     )
     state = _attend(
-        state, q, k, v, mask, start, seen_by_all, last_key, scale, k_step, v_step, mask_step,
-        WIDTH, V_WIDTH, ADDITIVE, KEYS, False,
+        state, q, k, v, head_place, mask, start, seen_by_all, last_key, scale, k_step, v_step, mask_step,
+        WIDTH, V_WIDTH, ADDITIVE, KEYS, DTYPE, False,
     )  # fmt: skip
     sums, largest, total = _attend(
-        state, q, k, v, mask, seen_by_all, seen_by_any, last_key, scale, k_step, v_step, mask_step,
-        WIDTH, V_WIDTH, ADDITIVE, KEYS, True,
+        state, q, k, v, head_place, mask, seen_by_all, seen_by_any, last_key, scale, k_step, v_step, mask_step,
+        WIDTH, V_WIDTH, ADDITIVE, KEYS, DTYPE, True,
     )  # fmt: skip
 
     place = ((batch * heads + head) * queries + query) * tl.num_programs(1) + tl.program_id(1)
@@ -142,11 +163,13 @@ def attention_kernel(
 def combine_kernel(
     out, partial, statistics, segments,
     V_WIDTH: tl.constexpr, V_PADDED: tl.constexpr, ADDITIVE: tl.constexpr, MOST_SEGMENTS: tl.constexpr,
+    DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     """One row of the result, from the states that its segments of keys left."""
     row = tl.program_id(0).to(tl.int64)
     segment, feature = tl.arange(0, MOST_SEGMENTS), tl.arange(0, V_PADDED)
     place, wanted = row * segments + segment, segment < segments
+    await_previous_kernel(DEPENDENT)
     largest = tl.load(statistics + 2 * place, mask=wanted, other=-float("inf"))
     totals = tl.load(statistics + 2 * place + 1, mask=wanted, other=0.0)
     within = wanted[:, None] & (feature[None, :] < V_WIDTH)

@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 # Triton's interpreter computes wrongly in bfloat16 and in float8's subnormals, so there they are widened.
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
@@ -54,15 +55,45 @@ def read_float8(codes, FORMAT: tl.constexpr):
 
 
 @triton.jit
+def fma_in_order(part, factor, sums):
+    """part · factor + sums on NVIDIA, here and now. LLVM would put it off, and spill the parts that wait."""
+    if INTERPRETED:
+        return tl.fma(part, factor, sums)
+    else:
+        code: tl.constexpr = "fma.rn.f32 $0, $1, $2, $3;"
+        return tl.inline_asm_elementwise(code, "=r,r,r,r", [part, factor, sums], tl.float32, False, 1)
+
+
+@triton.jit
 def multiply_add(left, right, sums, MODE: tl.constexpr):
     """sums + left @ right, in 32 bits. MODE is `ieee`, `tf32`, or an architecture's way with float8."""
     if MODE == "flushed":
-        # The compiler would fold a plain addition back into the tensor cores' own.
-        return tl.fma(tl.dot(left, right), 1.0, sums)
+        return fma_in_order(tl.dot(left, right), tl.full((1, 1), 1.0, tl.float32), sums)
     elif MODE == "tf32":
         return tl.dot(left, right, sums, input_precision="tf32")
     else:
         return tl.dot(left, right, sums, input_precision="ieee", out_dtype=sums.dtype)
+
+
+@triton.jit
+def wait_for_dot(sums):
+    """`sums`, once the tensor cores have finished them. It costs no instruction, and is for NVIDIA alone.
+
+    Hopper reads a left operand from registers while later instructions run, and ptxas may give those
+    registers to the next step's operand too early (triton-lang/triton#9433). A use of the sums forces a wait.
+    """
+    if INTERPRETED:
+        return sums
+    else:
+        return tl.inline_asm_elementwise("", "=r,0", [sums], sums.dtype, is_pure=False, pack=1)
+
+
+@triton.jit
+def await_previous_kernel(DEPENDENT: tl.constexpr):
+    """A DEPENDENT launch starts while the kernel before it still runs, and touches no memory before this."""
+    if DEPENDENT and not INTERPRETED:
+        gdc_wait()
+        gdc_launch_dependents()
 
 
 @triton.jit
@@ -116,14 +147,17 @@ def epilogue(sums, column, columns, scales, bias, ACTIVATION: tl.constexpr, DTYP
 
 @triton.jit(do_not_specialize=["size", "splits"])
 def finish_kernel(
-    out, partial, scales, bias, size, columns, splits, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr
-):
+    out, partial, scales, bias, size, columns, splits,
+    ACTIVATION: tl.constexpr, BLOCK: tl.constexpr, DEPENDENT: tl.constexpr,
+):  # fmt: skip
     """Add up the partial sums (splits, size) of a product that was split along its depth, in order."""
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     sums = tl.zeros((BLOCK,), partial.dtype.element_ty)
     source = partial + index
-    for _ in tl.range(splits, loop_unroll_factor=4):
-        sums += tl.load(source, mask=index < size, other=0)
-        source += size
+    await_previous_kernel(DEPENDENT)
+    for first in range(0, splits, 8):
+        for split in tl.static_range(8):  # so that their loads are in flight together
+            sums += tl.load(source, mask=(index < size) & (first + split < splits), other=0)
+            source += size
     result = epilogue(sums, index % columns, columns, scales, bias, ACTIVATION, out.dtype.element_ty)
     tl.store(out + index, result, mask=index < size)

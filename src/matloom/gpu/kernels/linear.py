@@ -10,7 +10,15 @@ each is summed from zero, and their sums are added in order, here or by `finish_
 import triton
 import triton.language as tl
 
-from matloom.gpu.kernels.common import epilogue, grouped_position, multiply_add, widen
+from matloom.gpu.kernels.common import (
+    await_previous_kernel,
+    epilogue,
+    fma_in_order,
+    grouped_position,
+    multiply_add,
+    wait_for_dot,
+    widen,
+)
 from matloom.gpu.kernels.unpack import (
     float_values,
     from_register_order,
@@ -45,57 +53,8 @@ def _multiply(weights, x, sums, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def _four_groups(
-    sums, words, scale_words, x, x_step, wanted, depth_left,
-    FORMAT: tl.constexpr, DTYPE: tl.constexpr, PAIRED: tl.constexpr,
-):  # fmt: skip
-    """Add four groups of 32. Integer levels are multiplied exactly, and each sum is scaled in float32."""
-    codes = quarters(words)
-    scales = quarters(group_scales(scale_words, FORMAT))
-    if FORMAT == "int4":
-        offsets = quarters(int4_offsets(scale_words, DTYPE, PAIRED))
-    k = tl.arange(0, 32)[:, None]
-    for group in tl.static_range(4):
-        inputs = tl.load(x + group * 32 * x_step, mask=wanted & (k < depth_left - group * 32), other=0.0)
-        if FORMAT == "int4":
-            levels = int4_levels(codes[group], offsets[group], DTYPE, PAIRED)
-        else:
-            levels = int8_levels(codes[group], DTYPE, PAIRED)
-        sums = tl.fma(_multiply(levels, inputs, tl.zeros_like(sums), DTYPE), scales[group], sums)
-    return sums
-
-
-@triton.jit
-def _segment_sums(
-    x, codes, scale_pairs, wanted, first, stop, depth, codes_per_row, groups, x_step,
-    FORMAT: tl.constexpr, DTYPE: tl.constexpr, PAIRED: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr,
-):  # fmt: skip
-    """The sums over the steps from `first` to `stop`, with the weights' rows in register order."""
-    STEP_CODES: tl.constexpr = codes.shape[1]
-    start = first.to(tl.int64)
-    x += start * STEP * x_step
-    codes += start * STEP_CODES * 16
-    if scale_pairs is not None:
-        scale_pairs += start * 4 * 8
-    sums = tl.zeros((codes.shape[0], x.shape[1]), tl.float32)
-    for step in tl.range(first, stop, num_stages=STAGES):
-        within = tl.arange(0, STEP_CODES)[None, :] < codes_per_row - step * STEP_CODES
-        words = tl.load(codes, mask=within, other=0)
-        if FORMAT != "float16" and FORMAT != "float32":
-            words = to_register_order(words)
-        depth_left = depth - step * STEP
-        if scale_pairs is not None:
-            scale_words = tl.load(scale_pairs, mask=tl.arange(0, 4)[None, :] < groups - step * 4, other=0)
-            sums = _four_groups(
-                sums, words, scale_words, x, x_step, wanted, depth_left, FORMAT, DTYPE, PAIRED
-            )
-            scale_pairs += 4 * 8
-        else:
-            inputs = tl.load(x, mask=wanted & (tl.arange(0, STEP)[:, None] < depth_left), other=0.0)
-            sums = _multiply(float_values(words, FORMAT, DTYPE), inputs, sums, DTYPE)
-        codes += STEP_CODES * 16
-        x += STEP * x_step
-    return sums
+def _load(pointers, index, count, RAGGED: tl.constexpr):
+    return tl.load(pointers, mask=index < count, other=0) if RAGGED else tl.load(pointers)
 
 
 @triton.jit(do_not_specialize=["rows", "codes_per_row", "groups", "segment_steps"])
@@ -103,51 +62,82 @@ def linear_kernel(
     out, x, codes, scales, row_scales, bias,
     rows, columns, depth, codes_per_row, groups, segment_steps, x_row_step, x_step,
     FORMAT: tl.constexpr, DTYPE: tl.constexpr, ACTIVATION: tl.constexpr, PAIRED: tl.constexpr,
-    SPLIT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
+    SPLIT: tl.constexpr, SEGMENTED: tl.constexpr, RAGGED: tl.constexpr, DEPENDENT: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
     STEP_CODES: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """With SPLIT, a program sums one segment and `out` is (segments, rows, columns) of partial sums."""
     down, across = grouped_position(tl.program_id(0), tl.cdiv(rows, ROWS), tl.cdiv(columns, COLUMNS))
-    row = down.to(tl.int64) * ROWS + tl.arange(0, ROWS)[None, :]
-    lane = tl.arange(0, COLUMNS)[:, None]
-    # Columns past the end read the last panel again, which spares the loop a mask.
-    first_panel, last_panel = across * (COLUMNS // 16), (columns - 1) // 16
-    panel = tl.minimum(first_panel + lane // 16, last_panel).to(tl.int64)
-    codes += (panel * codes_per_row + tl.arange(0, STEP_CODES)[None, :]) * 16 + lane % 16
-    x_step = tl.cast(x_step, tl.int64)
-    x += row * x_row_step + tl.arange(0, STEP if scales is None else 32)[:, None] * x_step
-    if scales is not None:
-        pair = tl.arange(0, COLUMNS // 2)[:, None]
-        pair_panel = tl.minimum(first_panel + pair // 8, last_panel).to(tl.int64)
-        scales = scales.to(tl.pointer_type(tl.int32))
-        scales += (pair_panel * groups + tl.arange(0, 4)[None, :]) * 8 + pair % 8
-
-    steps = tl.cdiv(depth, STEP)
+    first, stop = 0, tl.cdiv(depth, STEP)
     if SPLIT:
         first = tl.program_id(1) * segment_steps
-        sums = _segment_sums(
-            x, codes, scales, row < rows, first, tl.minimum(steps, first + segment_steps),
-            depth, codes_per_row, groups, x_step, FORMAT, DTYPE, PAIRED, STEP, STAGES,
-        )  # fmt: skip
-    else:
-        sums = tl.zeros((COLUMNS, ROWS), tl.float32)
-        for segment in range(tl.cdiv(steps, segment_steps)):
-            first = segment * segment_steps
-            sums += _segment_sums(
-                x, codes, scales, row < rows, first, tl.minimum(steps, first + segment_steps),
-                depth, codes_per_row, groups, x_step, FORMAT, DTYPE, PAIRED, STEP, STAGES,
-            )  # fmt: skip
+        stop = tl.minimum(stop, first + segment_steps)
+    row = down.to(tl.int64) * ROWS + tl.arange(0, ROWS)[None, :]
+    # Rows and columns past the end read the last ones again, which spares the loop a mask.
+    first_panel, last_panel = across * (COLUMNS // 16), (columns - 1) // 16
+    LANES: tl.constexpr = 4 if FORMAT == "float8_e4m3fn" else 16
+    if FORMAT == "float8_e4m3fn":
+        codes = codes.to(tl.pointer_type(tl.int32))
+    lane = tl.arange(0, COLUMNS // 16 * LANES)[:, None]
+    code = tl.arange(0, STEP_CODES)[None, :]
+    panel = tl.minimum(first_panel + lane // LANES, last_panel).to(tl.int64)
+    codes += (panel * codes_per_row + first * STEP_CODES + code) * LANES + lane % LANES
+    x_step = tl.cast(x_step, tl.int64)
+    k = tl.arange(0, STEP if scales is None else 32)[:, None]
+    x += tl.minimum(row, rows - 1) * x_row_step + (first * STEP + k) * x_step
+    if scales is not None:
+        pair, group = tl.arange(0, COLUMNS // 2)[:, None], tl.arange(0, 4)[None, :]
+        pair_panel = tl.minimum(first_panel + pair // 8, last_panel).to(tl.int64)
+        scales = scales.to(tl.pointer_type(tl.int32))
+        scales += (pair_panel * groups + first * 4 + group) * 8 + pair % 8
+
+    await_previous_kernel(DEPENDENT)
+    total = tl.zeros((COLUMNS, ROWS), tl.float32)
+    sums = tl.zeros((COLUMNS, ROWS), tl.float32)
+    segment_end = segment_steps
+    for step in tl.range(first, stop, num_stages=STAGES):
+        words = _load(codes, code, codes_per_row - step * STEP_CODES, RAGGED)
+        codes += STEP_CODES * LANES
+        if scales is not None:
+            scale_words = _load(scales, group, groups - step * 4, RAGGED)
+            scales += 4 * 8
+            group_codes = quarters(to_register_order(words))
+            factors = quarters(group_scales(scale_words, FORMAT))
+            if FORMAT == "int4":
+                offsets = quarters(int4_offsets(scale_words, DTYPE, PAIRED))
+            for index in tl.static_range(4):
+                inputs = _load(x + index * 32 * x_step, k, depth - step * STEP - index * 32, RAGGED)
+                if FORMAT == "int4":
+                    levels = int4_levels(group_codes[index], offsets[index], DTYPE, PAIRED)
+                else:
+                    levels = int8_levels(group_codes[index], DTYPE, PAIRED)
+                part = _multiply(levels, inputs, tl.zeros_like(sums), DTYPE)
+                sums = (
+                    fma_in_order(part, factors[index], sums) if PAIRED else tl.fma(part, factors[index], sums)
+                )
+        else:
+            inputs = _load(x, k, depth - step * STEP, RAGGED)
+            sums = _multiply(float_values(words, FORMAT, DTYPE, PAIRED), inputs, sums, DTYPE)
+            if PAIRED:
+                sums = wait_for_dot(sums)
+        x += STEP * x_step
+        if SEGMENTED and step + 1 == segment_end:
+            total += sums
+            sums = tl.zeros_like(sums)
+            segment_end += segment_steps
+    if SEGMENTED:
+        sums += total
 
     if FORMAT != "float16" and FORMAT != "float32":
         sums = from_register_order(sums)
-    column = across * COLUMNS + lane
-    if SPLIT:
-        out += tl.program_id(1).to(tl.int64) * rows * columns
+    column = across * COLUMNS + tl.arange(0, COLUMNS)[:, None]
     # A power of two changes no bit of a sum, whether it comes before the segments are added or after.
     if scales is not None:
         sums *= level_unit(DTYPE, PAIRED)
     elif FORMAT == "float8_e4m3fn":
         sums *= 256.0
+    within = (row < rows) & (column < columns)
     if not SPLIT:
         sums = epilogue(sums, column, columns, row_scales, bias, ACTIVATION, out.dtype.element_ty)
-    tl.store(out + row * columns + column, sums, mask=(row < rows) & (column < columns))
+    out += row * columns + column
+    tl.store(out + tl.program_id(1).to(tl.int64) * rows * columns, sums, mask=within)

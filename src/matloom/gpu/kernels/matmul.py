@@ -3,7 +3,15 @@
 import triton
 import triton.language as tl
 
-from matloom.gpu.kernels.common import epilogue, grouped_position, multiply_add, read_float8, widen
+from matloom.gpu.kernels.common import (
+    await_previous_kernel,
+    epilogue,
+    grouped_position,
+    multiply_add,
+    read_float8,
+    wait_for_dot,
+    widen,
+)
 
 
 @triton.jit(do_not_specialize=["inner_stack"])
@@ -13,10 +21,12 @@ def matmul_kernel(
     a_outer_step, a_inner_step, a_row_step, a_step, b_outer_step, b_inner_step, b_step, b_column_step,
     A_BYTES: tl.constexpr, B_BYTES: tl.constexpr, DTYPE: tl.constexpr, MODE: tl.constexpr,
     ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
+    WAITS: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     """`out` is contiguous (segments, outer stack, inner stack, rows, columns); the grid is (tiles, segments).
 
     A_BYTES and B_BYTES name the float8 format of an operand that comes as plain bytes.
+    WAITS is for an `a` that is widened in registers.
     """
     tiles_down, tiles_across = tl.cdiv(rows, ROWS), tl.cdiv(columns, COLUMNS)
     tiles = tiles_down * tiles_across
@@ -32,12 +42,15 @@ def matmul_kernel(
     a += outer * a_outer_step + inner * a_inner_step + row * a_row_step + (start + k[None, :]) * a_step
     b += outer * b_outer_step + inner * b_inner_step + column * b_column_step + (start + k[:, None]) * b_step
     sums = tl.zeros((ROWS, COLUMNS), tl.int32 if tl.int8 == DTYPE else tl.float32)
+    await_previous_kernel(DEPENDENT)
     for step in range(tl.cdiv(length, STEP)):
         within = k < length - step * STEP
         left = tl.load(a, mask=(row < rows) & within[None, :], other=0.0)
         right = tl.load(b, mask=(column < columns) & within[:, None], other=0.0)
         left, right = widen(read_float8(left, A_BYTES), DTYPE), widen(read_float8(right, B_BYTES), DTYPE)
         sums = multiply_add(left, right, sums, MODE)
+        if WAITS:
+            sums = wait_for_dot(sums)
         a += STEP * tl.cast(a_step, tl.int64)
         b += STEP * tl.cast(b_step, tl.int64)
 
@@ -97,7 +110,7 @@ def streamed_matmul_kernel(
     out, a, b, bias, rows, columns, depth,
     A_TURNED: tl.constexpr, B_TURNED: tl.constexpr, MODE: tl.constexpr, ACTIVATION: tl.constexpr,
     COPIED: tl.constexpr, PROGRAMS: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     """`a` and `b` are tensor descriptors, of the transposed operand if TURNED; so is `out` if COPIED.
 
@@ -105,6 +118,7 @@ def streamed_matmul_kernel(
     many programs take all the tiles in turn, and one tile's loads overlap the previous one's stores.
     """
     tiles_down, tiles_across = tl.cdiv(rows, ROWS), tl.cdiv(columns, COLUMNS)
+    await_previous_kernel(DEPENDENT)
     if PROGRAMS is None:
         down, across = grouped_position(tl.program_id(0), tiles_down, tiles_across)
         top, left = down * ROWS, across * COLUMNS
@@ -123,11 +137,15 @@ def streamed_matmul_kernel(
 
 
 @triton.jit
-def copy_kernel(out, source, rows, columns, out_row_step, row_step, column_step, BLOCK: tl.constexpr):
+def copy_kernel(
+    out, source, rows, columns, out_row_step, row_step, column_step,
+    BLOCK: tl.constexpr, DEPENDENT: tl.constexpr,
+):  # fmt: skip
     """Copy a strided matrix into rows that start `out_row_step` apart, filling each up with zeros."""
     tiles_across = tl.cdiv(columns, BLOCK)
     row = (tl.program_id(0) // tiles_across).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
     column = (tl.program_id(0) % tiles_across).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :]
     within = (row < rows) & (column < columns)
+    await_previous_kernel(DEPENDENT)
     values = tl.load(source + row * row_step + column * column_step, mask=within, other=0.0)
     tl.store(out + row * out_row_step + column, values, mask=(row < rows) & (column < out_row_step))

@@ -9,7 +9,7 @@ brings both into the normal range and subtracts their zero point.
 import triton
 import triton.language as tl
 
-from matloom.gpu.kernels.common import INTERPRETED, e4m3_over_256, narrow, widen
+from matloom.gpu.kernels.common import INTERPRETED, narrow, widen
 
 
 @triton.jit
@@ -46,41 +46,49 @@ def halves(words, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def _spread_twin(words, selector, mask, factor, offset, DTYPE: tl.constexpr):
-    """What `_spread`'s three instructions compute, for the interpreter."""
-    words, selector = tl.broadcast(words, selector)
-    low = (words >> (selector & 3) * 8) & 0xFF
-    high = (words >> (selector >> 8 & 3) * 8) & 0xFF
-    pairs = (low | high << 16) & mask
-    zeros = tl.zeros(pairs.shape, tl.int32)
-    codes = widen(halves(pairs, DTYPE), tl.float32)
-    factors = widen(halves(factor + zeros, DTYPE), tl.float32)
-    offsets = widen(halves(offset + zeros, DTYPE), tl.float32)
-    low, high = tl.split(narrow(codes * factors + offsets, DTYPE).to(tl.int16, bitcast=True).to(tl.int32))
-    return (low & 0xFFFF) | high << 16
+def _permute_bytes(first, second, selector):
+    """NVIDIA's `prmt`. Each nibble of `selector` picks one of the eight bytes, or with 8 added, its sign."""
+    if INTERPRETED:
+        first, second = tl.broadcast(first, second + 0 * selector)
+        result = tl.zeros(first.shape, tl.int32)
+        for place in tl.static_range(4):
+            choice = selector >> 4 * place
+            byte = tl.where(choice & 4 != 0, second, first) >> (choice & 3) * 8 & 0xFF
+            result |= tl.where(choice & 8 != 0, (byte >> 7) * 0xFF, byte) << 8 * place
+        return result
+    else:
+        code: tl.constexpr = "prmt.b32 $0, $1, $2, $3;"
+        return tl.inline_asm_elementwise(code, "=r,r,r,r", [first, second, selector], tl.int32, True, 1)
 
 
 @triton.jit
-def _spread(words, selector, mask, factor, offset, DTYPE: tl.constexpr):
-    """(two chosen bytes of each word & mask) · factor + offset, on pairs of 16-bit floats."""
+def _paired_fma(pairs, factor, offset, DTYPE: tl.constexpr):
+    """Both halves of each word, times `factor`, plus `offset`. These two are the int16 bits of a DTYPE."""
     if INTERPRETED:
-        return _spread_twin(words, selector, mask, factor, offset, DTYPE)
+        pairs, factor = tl.broadcast(pairs, factor + 0 * offset)
+        pairs, offset = tl.broadcast(pairs, offset)
+        factor, offset = factor.to(DTYPE, bitcast=True), offset.to(DTYPE, bitcast=True)
+        factors, offsets = (
+            widen(tl.join(factor, factor), tl.float32),
+            widen(tl.join(offset, offset), tl.float32),
+        )
+        return narrow(widen(halves(pairs, DTYPE), tl.float32) * factors + offsets, DTYPE)
     else:
         KIND: tl.constexpr = "bf16x2" if tl.bfloat16 == DTYPE else "f16x2"
         code: tl.constexpr = (
-            "{.reg .b32 t; prmt.b32 t, $1, 0, $2; and.b32 t, t, $3; fma.rn." + KIND + " $0, t, $4, $5;}"
+            "{.reg .b32 f, o; mov.b32 f, {$2, $2}; mov.b32 o, {$3, $3}; fma.rn." + KIND + " $0, $1, f, o;}"
         )
-        operands = [words, selector, mask, factor, offset]
-        return tl.inline_asm_elementwise(code, "=r,r,r,r,r,r", operands, tl.int32, is_pure=True, pack=1)
+        words = tl.inline_asm_elementwise(code, "=r,r,h,h", [pairs, factor, offset], tl.int32, True, 1)
+        return halves(words, DTYPE)
 
 
 @triton.jit
-def _powers_of_two(below_largest, DTYPE: tl.constexpr):
-    """A pair of DTYPE's largest power of two, divided by 2^below_largest."""
+def _power_of_two(below_largest, DTYPE: tl.constexpr):
+    """The bits of DTYPE's largest power of two, divided by 2^below_largest."""
     if tl.bfloat16 == DTYPE:
-        return 0x7F007F00 - below_largest * 0x00800080
+        return (0x7F00 - below_largest * 0x0080).to(tl.int16)
     else:
-        return 0x78007800 - below_largest * 0x04000400
+        return (0x7800 - below_largest * 0x0400).to(tl.int16)
 
 
 @triton.jit
@@ -108,10 +116,9 @@ def int4_offsets(words, DTYPE: tl.constexpr, PAIRED: tl.constexpr):
     """Minus the zero points by row and group, in the form that `int4_levels` takes."""
     if PAIRED:
         ones = tl.full((1, 1), 1, tl.int32)
-        factor = _powers_of_two(4 * ones, DTYPE) | -0x7FFF8000
-        even = _spread(words, 0x4141 * ones, 0x00F000F0 * ones, factor, 0 * ones, DTYPE)
-        odd = _spread(words, 0x4343 * ones, 0x00F000F0 * ones, factor, 0 * ones, DTYPE)
-        return _by_row(even, odd)
+        factor = _power_of_two(4 * ones, DTYPE) | -0x8000
+        even, odd = tl.split(_paired_fma(words >> 8 & 0x00F000F0, factor, (0 * ones).to(tl.int16), DTYPE))
+        return _by_row(even, odd).to(tl.int16, bitcast=True)
     else:
         return -_by_row(words >> 12 & 15, words >> 28 & 15)
 
@@ -122,10 +129,8 @@ def int4_levels(words, offsets, DTYPE: tl.constexpr, PAIRED: tl.constexpr):
     if PAIRED:
         pair = tl.arange(0, 4)[None, None, :]
         shift = pair // 2 * 4
-        selector = 0x4140 + pair % 2 * 0x0202
-        factor = _powers_of_two(shift, DTYPE)
-        pairs = _spread(words[:, :, None], selector, 0x000F000F << shift, factor, offsets[:, :, None], DTYPE)
-        levels = halves(pairs, DTYPE)
+        pairs = _permute_bytes(words[:, :, None], 0 * pair, 0x4140 + pair % 2 * 0x0202) & 0x000F000F << shift
+        levels = _paired_fma(pairs, _power_of_two(shift, DTYPE), offsets[:, :, None], DTYPE)
     else:
         k = tl.arange(0, 8)[None, None, :]
         levels = ((words[:, :, None] >> (k % 4 * 8 + k // 4 * 4) & 15) + offsets[:, :, None]).to(tl.float32)
@@ -136,29 +141,46 @@ def int4_levels(words, offsets, DTYPE: tl.constexpr, PAIRED: tl.constexpr):
 def int8_levels(words, DTYPE: tl.constexpr, PAIRED: tl.constexpr):
     """code − 128 for one group, (rows, 32), from its (rows, 8) words."""
     if PAIRED:
-        ones = tl.full((1, 1, 1), 1, tl.int32)
-        selector = 0x4140 + tl.arange(0, 2)[None, None, :] * 0x0202
-        # A pair of −128 / level_unit: −2 in bfloat16, −1/4 in float16.
-        offset = (-0x3FFF4000 if tl.bfloat16 == DTYPE else -0x4BFF4C00) * ones
-        pairs = _spread(words[:, :, None], selector, -ones, _powers_of_two(0 * ones, DTYPE), offset, DTYPE)
-        levels = halves(pairs, DTYPE)
+        pair = tl.arange(0, 2)[None, None, :]
+        pairs = _permute_bytes(words[:, :, None], 0 * pair, 0x4140 + pair * 0x0202)
+        # −128 / level_unit: −2 in bfloat16, −1/4 in float16.
+        offset = tl.full((1, 1, 1), -0x4000 if tl.bfloat16 == DTYPE else -0x4C00, tl.int16)
+        levels = _paired_fma(pairs, _power_of_two(0 * pair, DTYPE), offset, DTYPE)
     else:
         levels = ((words[:, :, None] >> tl.arange(0, 4)[None, None, :] * 8 & 255) - 128).to(tl.float32)
     return widen(levels, DTYPE).reshape(words.shape[0], 32)
 
 
 @triton.jit
-def float_values(codes, FORMAT: tl.constexpr, DTYPE: tl.constexpr):
-    """A float format's codes as DTYPE; float8's come out 256 times too small."""
-    if FORMAT == "float32":
-        values = codes.to(tl.float32, bitcast=True)
-    elif FORMAT == "float16":
-        values = codes.to(tl.float16, bitcast=True)
-    elif FORMAT == "bfloat16":
-        values = halves(codes, tl.bfloat16).reshape(codes.shape[0], 2 * codes.shape[1])
-    elif tl.bfloat16 == DTYPE:
-        bits = (codes.to(tl.int8, bitcast=True).to(tl.int16) << 4) & ~0x7800
-        values = widen(bits.to(tl.bfloat16, bitcast=True), DTYPE) * 2.0**112
+def float8_values(words, DTYPE: tl.constexpr, PAIRED: tl.constexpr):
+    """A 256th of the weights, (rows, depth), from (rows / 4, depth) words that each hold four rows."""
+    ROWS: tl.constexpr = 4 * words.shape[0]
+    DEPTH: tl.constexpr = words.shape[1]
+    row = tl.arange(0, 4)[None, :, None]
+    even, odd = tl.split(words.reshape(ROWS // 4, 1, DEPTH // 2, 2))
+    if PAIRED:
+        pairs = _permute_bytes(even, odd, 0xC480 + row * 0x1111)
     else:
-        values = e4m3_over_256(codes)
+        pairs = (even << 24 - 8 * row >> 24 & 0xFFFF) | (odd << 24 - 8 * row >> 24 << 16)
+    # Each half is now a code with its sign extended, whose other bits move to DTYPE's exponent and fraction.
+    pairs = to_register_order(pairs.reshape(ROWS, DEPTH // 2))
+    if tl.float16 == DTYPE:
+        values = halves(pairs << 7 & -0x407F4080, DTYPE)
+    elif PAIRED:
+        factor, zero = tl.full((1, 1), 0x7780, tl.int16), tl.full((1, 1), -0x8000, tl.int16)
+        values = _paired_fma(pairs << 4 & -0x780F7810, factor, zero, DTYPE)
+    else:
+        values = widen(halves(pairs << 4 & -0x780F7810, DTYPE), DTYPE) * 2.0**112
+    return widen(values, DTYPE).reshape(ROWS, DEPTH)
+
+
+@triton.jit
+def float_values(codes, FORMAT: tl.constexpr, DTYPE: tl.constexpr, PAIRED: tl.constexpr):
+    """A float format's codes as DTYPE, with the rows in register order."""
+    if FORMAT == "float8_e4m3fn":
+        values = float8_values(codes, DTYPE, PAIRED)
+    elif FORMAT == "bfloat16":
+        values = halves(to_register_order(codes), tl.bfloat16).reshape(codes.shape[0], 2 * codes.shape[1])
+    else:
+        values = codes.to(tl.float16 if FORMAT == "float16" else tl.float32, bitcast=True)
     return widen(values, DTYPE)

@@ -11,13 +11,14 @@ from matloom.formats.layout import ceil_divide
 from matloom.gpu.architectures import Tile
 from matloom.gpu.devices import Device
 from matloom.gpu.kernels.attention import attention_kernel, combine_kernel
-from matloom.gpu.plans.launch import (
+from matloom.gpu.launches import TritonLaunch
+from matloom.gpu.plans.base import (
     PLANS_KEPT,
-    Launch,
     Plan,
     broadcast_strides,
     check_dimensions,
     contiguous_layout,
+    describe,
     merge_axes,
 )
 from matloom.gpu.rules import FLOATS, Layout, UnsupportedError, dtype_name
@@ -27,6 +28,18 @@ WIDEST_HEAD = 256
 
 _LEAST_SEGMENT_KEYS = 256
 _MOST_SEGMENTS = 32
+# From so many queries and keys, the copy engine gains more than its descriptors cost.
+_LEAST_STREAMED = 256
+
+
+def _stream(layout: Layout, sizes: list[int], steps: list[int]) -> tuple[list[int], ...]:
+    """The shape and strides by which the copy engine reads keys or values; nothing if it cannot."""
+    *outer_steps, feature_step = steps
+    outer_steps = [8 if size == 1 else step for size, step in zip(sizes, outer_steps, strict=True)]
+    is_aligned = layout.aligned and all(step > 0 and step % 8 == 0 for step in outer_steps)
+    if layout.dtype.itemsize == 2 and layout.shape[-1] and feature_step == 1 and is_aligned:
+        return [*sizes, layout.shape[-1]], [*outer_steps, 1]
+    return ()
 
 
 class AttentionPlan(Plan):
@@ -66,7 +79,17 @@ class AttentionPlan(Plan):
         self.sizes = (batch * heads, sharing, queries, keys, int(causal))
 
         padded, v_padded = (max(16, next_power_of_2(size)) for size in (width, v_width))
-        tile = self._tile(queries, max(padded, v_padded), mask is not None)
+        steps = self._steps(leading)
+        key_sizes = [batch, key_heads, keys]
+        tiles, streamed_kind = device.architecture.tiles, f"attention streamed {max(padded, v_padded, 64)}"
+        streams = [_stream(k, key_sizes, steps[4:8]), _stream(v, key_sizes, steps[8:12])]
+        self._streams: list[Any] = []
+        if streamed_kind in tiles and mask is None and min(queries, keys) >= _LEAST_STREAMED and all(streams):
+            tile = tiles[streamed_kind]
+            blocks = ([1, 1, tile.columns, padded], [1, 1, tile.columns, v_padded])
+            self._streams = [(*stream, block) for stream, block in zip(streams, blocks, strict=True)]
+        else:
+            tile = self._tile(queries, max(padded, v_padded), mask is not None)
         together = sharing if queries < tile.rows else 1
         programs = batch * heads // together * ceil_divide(queries * together, tile.rows)
         wanted = min(3 * device.processors // programs, keys // _LEAST_SEGMENT_KEYS, _MOST_SEGMENTS)
@@ -77,6 +100,7 @@ class AttentionPlan(Plan):
         additive = mask is not None and mask.dtype != torch.bool
         shared = {"V_WIDTH": v_width, "V_PADDED": v_padded, "ADDITIVE": additive}
         constants = shared | {"WIDTH": width, "PADDED": padded, "ROWS": tile.rows, "KEYS": tile.columns}
+        constants["STREAMED"] = bool(self._streams)
         diagonal = keys - queries if causal else keys
         factor = abs(self._scale) * (1.0 if additive else math.log2(math.e))
         numbers = (
@@ -88,16 +112,17 @@ class AttentionPlan(Plan):
             diagonal,
             segment_keys,
             factor,
-            *self._steps(leading),
+            *steps,
         )
         grid = (programs, self._segments)
-        self.launches = [Launch(attention_kernel, device.architecture, grid, numbers, constants, tile)]
-        self.summary = f"attention kernel, {tile}, {programs * self._segments} programs"
+        self.launches = [TritonLaunch(attention_kernel, device.architecture, grid, numbers, constants, tile)]
+        name = "streamed attention" if self._streams else "attention"
+        self.summary = f"{name} kernel, {tile}, {programs * self._segments} programs"
         if self._segments > 1:
             constants = shared | {"MOST_SEGMENTS": _MOST_SEGMENTS}
             grid = (batch * heads * queries, 1)
             self.launches.append(
-                Launch(combine_kernel, device.architecture, grid, (self._segments,), constants)
+                TritonLaunch(combine_kernel, device.architecture, grid, (self._segments,), constants)
             )
             self.summary += f", the keys in {self._segments} segments"
 
@@ -140,6 +165,8 @@ class AttentionPlan(Plan):
             q.neg_()
         if mask is not None and mask.dtype == torch.bool:
             mask = mask.view(torch.uint8)
+        if self._streams:
+            k, v = describe(k, *self._streams[0]), describe(v, *self._streams[1])
         if self._segments == 1:
             self.launches[0](out, None, q, k, v, mask)
             return

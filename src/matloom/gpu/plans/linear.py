@@ -10,10 +10,11 @@ from matloom.formats import GROUP_SIZE, get_format
 from matloom.formats.layout import ceil_divide
 from matloom.gpu.devices import Device
 from matloom.gpu.kernels.linear import linear_kernel
-from matloom.gpu.plans.launch import (
+from matloom.gpu.launches import TritonLaunch
+from matloom.gpu.plans import hopper_linear
+from matloom.gpu.plans.base import (
     PLANS_KEPT,
     UNFUSED,
-    Launch,
     Plan,
     check_dimensions,
     finishing_launch,
@@ -102,6 +103,8 @@ class LinearPlan(Plan):
             "ACTIVATION": None if split else activation,
             "PAIRED": architecture.backend == "cuda",
             "SPLIT": split,
+            "SEGMENTED": depth > segment_depth and not split,
+            "RAGGED": depth % step != 0,
             "ROWS": tile.rows,
             "COLUMNS": tile.columns,
             "STEP": step,
@@ -112,9 +115,10 @@ class LinearPlan(Plan):
         # On AMD the matrix instruction, and with it the order of sums, would otherwise follow the tile.
         options = UNFUSED | ({"matrix_instr_nonkdim": 16} if architecture.backend == "hip" else {})
         grid = (programs, self._segments)
-        self.launches = [Launch(linear_kernel, architecture, grid, numbers, constants, tile, **options)]
+        self.launches = [TritonLaunch(linear_kernel, architecture, grid, numbers, constants, tile, **options)]
         self.summary = f"{format} kernel, {tile}, {programs * self._segments} programs"
         if split:
+            self._allocate_partial = self.allocator((self._segments, rows * columns), torch.float32)
             self.launches.append(
                 finishing_launch(architecture, rows * columns, columns, self._segments, activation)
             )
@@ -128,9 +132,21 @@ class LinearPlan(Plan):
         if self._segments == 1:
             self.launches[0](out, x, codes, scales, row_scales, bias)
             return
-        partial = out.new_empty((self._segments, out.numel()), dtype=torch.float32)
+        partial = self._allocate_partial()
         self.launches[0](partial, x, codes, scales, None, None)
         self.launches[1](out, partial, row_scales, bias)
 
 
-plan_linear = lru_cache(PLANS_KEPT)(LinearPlan)
+@lru_cache(PLANS_KEPT)
+def plan_linear(
+    x: Layout,
+    format: str,
+    weights_shape: tuple[int, int],
+    bias: Layout | None,
+    activation: str | None,
+    dtype: torch.dtype,
+    device: Device,
+) -> Plan:
+    is_hoppers = hopper_linear.serves(x.dtype, format, weights_shape[1], dtype, device)
+    kind = hopper_linear.HopperLinearPlan if is_hoppers else LinearPlan
+    return kind(x, format, weights_shape, bias, activation, dtype, device)

@@ -6,19 +6,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from matloom.formats.layout import ceil_divide
 from matloom.gpu.architectures import Tile
 from matloom.gpu.devices import Device
 from matloom.gpu.kernels.matmul import copy_kernel, matmul_kernel, streamed_matmul_kernel
-from matloom.gpu.plans.launch import (
+from matloom.gpu.launches import TritonLaunch
+from matloom.gpu.plans.base import (
     PLANS_KEPT,
-    Launch,
     Plan,
     broadcast_strides,
     check_dimensions,
     contiguous_layout,
+    describe,
     finishing_launch,
     merge_axes,
     triton_dtype,
@@ -31,6 +31,8 @@ _INT8_SEGMENT = 2**16
 _LEAST_SEGMENT_STEPS = 8
 # From this many rows and columns, copying an operand into a better layout costs little beside the product.
 _LEAST_STREAMED = 256
+# The time of a wave of tiles of half the width, as a share of the widest's. They load more for each product.
+_NARROW_WAVE = 0.7
 
 
 class Matrix(NamedTuple):
@@ -66,7 +68,7 @@ class _Stream:
     def __init__(self, matrix: Matrix, block: int, step: int, device: Device) -> None:
         outer, depth, outer_step, depth_step, dtype, aligned = matrix
         unit = 16 // dtype.itemsize
-        self.copy: Launch | None = None
+        self.copy: TritonLaunch | None = None
         # Only 16-bit tiles can be transposed on their way into the tensor cores.
         self.along_outer = (
             aligned
@@ -83,16 +85,18 @@ class _Stream:
             pitch = ceil_divide(depth, side) * side
             grid = (ceil_divide(outer, side) * (pitch // side), 1)
             numbers = (outer, depth, pitch, outer_step, depth_step)
-            self.copy = Launch(copy_kernel, device.architecture, grid, numbers, {"BLOCK": side}, num_warps=8)
+            self.copy = TritonLaunch(
+                copy_kernel, device.architecture, grid, numbers, {"BLOCK": side}, num_warps=8
+            )
             outer_step = pitch
         self.description = ([outer, depth], [outer_step, 1], [block, step])
 
-    def __call__(self, tensor: torch.Tensor) -> TensorDescriptor:
+    def __call__(self, tensor: torch.Tensor) -> Any:
         if self.copy:
             (outer, _), (pitch, _), _ = self.description
             source, tensor = tensor, tensor.new_empty((outer, pitch))
             self.copy(_as_bytes(tensor), _as_bytes(source))
-        return TensorDescriptor(tensor, *self.description)
+        return describe(tensor, *self.description)
 
 
 def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -100,7 +104,7 @@ def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class MatmulPlan(Plan):
-    """activation(a @ b + bias), called with (a, b, bias)."""
+    """activation(a @ b + bias), called with (a, b, bias), of which only the addresses and dtypes count."""
 
     def __init__(
         self,
@@ -115,6 +119,7 @@ class MatmulPlan(Plan):
         super().__init__(device, matmul_shape(tuple(a.shape), tuple(b.shape)), dtype)
         if dtype not in (*FLOATS, torch.int8, torch.int32) or (bias and bias.dtype not in FLOATS):
             raise UnsupportedError(f"the GPU kernels do not give {dtype_name(dtype)}: try dtype float32")
+        self._layouts = (a, b)
         self._activation = activation
         self._compute, self._mode = _arithmetic(a.dtype, b.dtype, device, tf32)
         self._expanded: tuple[tuple[int, ...], ...] = ()
@@ -183,8 +188,10 @@ class MatmulPlan(Plan):
         rows, columns = left.outer, right.outer
         tile = architecture.tiles["matmul streamed"]
         tiles = _tile_count(tile, rows, columns)
-        # The widest tile wants its last wave nearly full, and has no registers for a second set of sums.
-        persistent = tiles >= 0.8 * ceil_divide(tiles, processors) * processors and self._mode != "flushed"
+        narrow_tiles = _tile_count(architecture.tiles["matmul large"], rows, columns)
+        waves, narrow_waves = ceil_divide(tiles, processors), ceil_divide(narrow_tiles, processors)
+        # The widest tile has no registers for a second set of sums.
+        persistent = waves <= _NARROW_WAVE * narrow_waves and self._mode != "flushed"
         # After Hopper, both halves of a tile wait in shared memory at once, and 32-bit ones do not fit.
         persistent &= self.dtype.itemsize <= 2 or architecture.version == 90
         if persistent:
@@ -205,7 +212,7 @@ class MatmulPlan(Plan):
             "PROGRAMS": processors if persistent else None,
         }
         grid = (min(tiles, processors) if persistent else _tile_count(tile, rows, columns), 1)
-        product = Launch(
+        product = TritonLaunch(
             streamed_matmul_kernel, architecture, grid, (rows, columns, left.depth), constants, tile
         )
         copies = [stream.copy for stream in self._streams if stream.copy]
@@ -232,6 +239,7 @@ class MatmulPlan(Plan):
         widened = self._compute not in FLOAT8S
         for name, matrix in (("A_BYTES", left), ("B_BYTES", right)):
             constants[name] = dtype_name(matrix.dtype) if widened and matrix.dtype in FLOAT8S else None
+        constants["WAITS"] = architecture.version == 90 and left.dtype != self._compute
         constants["DTYPE"] = triton_dtype(self._compute)
         if self._segments > 1:
             constants["ACTIVATION"] = None
@@ -242,11 +250,13 @@ class MatmulPlan(Plan):
             *(b_outer, b_inner, right.depth_step, right.outer_step),
         )
         self.launches = [
-            Launch(matmul_kernel, architecture, (programs, self._segments), numbers, constants, tile)
+            TritonLaunch(matmul_kernel, architecture, (programs, self._segments), numbers, constants, tile)
         ]
         self.summary = f"strided kernel, {tile}, {programs * self._segments} programs"
         if self._segments > 1:
             size = count * rows * columns
+            sums = torch.int32 if self._compute == torch.int8 else torch.float32
+            self._allocate_partial = self.allocator((self._segments, size), sums)
             self.launches.append(
                 finishing_launch(architecture, size, columns, self._segments, self._activation)
             )
@@ -256,15 +266,14 @@ class MatmulPlan(Plan):
         a, b, bias = operands
         if self._expanded:
             a, b = (
-                tensor.expand(shape).clone(memory_format=torch.contiguous_format)
-                for tensor, shape in zip((a, b), self._expanded, strict=True)
+                tensor.as_strided(layout.shape, layout.strides)
+                .expand(shape)
+                .clone(memory_format=torch.contiguous_format)
+                for tensor, layout, shape in zip((a, b), self._layouts, self._expanded, strict=True)
             )
         product = self.launches[0]
         if self._streams:
-            if out.is_cuda:
-                # Making a descriptor needs the device's context, which any runtime call gives a new thread.
-                torch.cuda.is_current_stream_capturing()
-            result = TensorDescriptor(out, *self._result) if self._result else out
+            result = describe(out, *self._result) if self._result else out
             product(result, self._streams[0](a), self._streams[1](b), bias)
             return
         if self._compute not in FLOAT8S:
@@ -272,8 +281,7 @@ class MatmulPlan(Plan):
         if self._segments == 1:
             product(out, a, b, bias)
             return
-        sums = torch.int32 if self._compute == torch.int8 else torch.float32
-        partial = out.new_empty((self._segments, out.numel()), dtype=sums)
+        partial = self._allocate_partial()
         product(partial, a, b, None)
         self.launches[1](out, partial, None, bias)
 

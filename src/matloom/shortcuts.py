@@ -1,0 +1,75 @@
+"""Calls that were made before on tensors just like these, found again in a microsecond or two.
+
+Asking each tensor for its shape, strides, dtype and kind costs more than a small product. torch.compile's
+guards compare all of that in one native call, and with it whether autocast or inference mode is on.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, get_num_threads, is_grad_enabled
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
+from torch.autograd import forward_ad, profiler
+from torch.compiler import is_dynamo_compiling
+
+from matloom.cpu.memo import memo, remember
+
+_MOST_ALIKE = 12  # Under one key, where they are tried in turn.
+
+_known = memo()
+
+
+def is_watched() -> bool:
+    """Whether a compiler, a tracer, a transform, a mode or the profiler needs to see each operator."""
+    return bool(
+        is_dynamo_compiling()
+        or _len_torch_dispatch_stack()
+        or _is_torch_function_mode_enabled()
+        or _are_functorch_transforms_active()
+        or _is_tracing()
+        or forward_ad._current_level >= 0
+        or profiler._is_profiler_enabled
+    )
+
+
+def recall(options: Hashable, tensors: tuple[Any, ...]) -> Callable[..., Tensor] | None:
+    """What was kept for these options and for tensors like these, which may be anything."""
+    if not is_watched() and type(tensors[0]) is Tensor:
+        key = options, len(tensors), tensors[0].numel(), get_num_threads(), is_grad_enabled()
+        for matches, call in _known.get(key, ()):
+            if matches(*tensors):
+                return call
+    return None
+
+
+def can_keep(tensors: tuple[Tensor, ...]) -> bool:
+    # Guards do not see past a tensor that is given twice.
+    return type(tensors[0]) is Tensor and len(set(map(id, tensors))) == len(tensors)
+
+
+def keep(
+    options: Hashable,
+    tensors: tuple[Tensor, ...],
+    call: Callable[..., Tensor],
+    holds: Callable[..., bool] | None = None,
+) -> Callable[..., Tensor]:
+    """Let `recall` find `call`, which must hold no tensor. The tensors are plain, and nothing watches.
+
+    `holds(*tensors)` checks what guards do not see, and then that includes autocast's dtype.
+    """
+    if torch._C._is_any_autocast_enabled() and holds is None:
+        return call
+    if can_keep(tensors):
+        key = options, len(tensors), tensors[0].numel(), get_num_threads(), is_grad_enabled()
+        check = torch._C._dynamo.guards.TensorGuards(
+            *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+        ).check
+        matches = check if holds is None else lambda *tensors: check(*tensors) and holds(*tensors)
+        remember(_known, key, (*_known.get(key, ())[1 - _MOST_ALIKE :], (matches, call)))
+    return call

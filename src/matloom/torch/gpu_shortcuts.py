@@ -1,0 +1,103 @@
+"""Repeated calls on GPU tensors, which go straight to the kernel that was chosen for them.
+
+torch's dispatcher, our checks and the search for a plan together take longer than most kernels.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter, functional
+
+from matloom.formats import Weights
+from matloom.gpu import dispatch, operations
+from matloom.gpu.operations import Operation
+from matloom.gpu.rules import present_conditions, tf32_allowed
+from matloom.shortcuts import can_keep, is_watched, keep
+from matloom.torch.operators import holds_its_values, needs_grad
+from matloom.torch.packed import PACKED_LINEAR
+from matloom.torch.products import LINEAR, MATMUL
+
+
+def may_keep(tensors: tuple[Tensor, ...]) -> bool:
+    return (
+        not is_watched()
+        and tensors[0].is_cuda
+        and can_keep(tensors)
+        and all(type(each) in (Tensor, Parameter) and holds_its_values(each) for each in tensors)
+    )
+
+
+def _chosen_plan(operation: Operation, given: tuple[Tensor | None, ...]) -> Any:
+    """Our plan, if it was chosen and can take the caller's own tensors, with no gradient to record."""
+    is_bare = all(own is other for own, other in zip(operation.tensors, given, strict=False))
+    return dispatch.route(operation)[1] if is_bare and not needs_grad(*given) else None
+
+
+def _is_torchs(operation: Operation) -> bool | None:
+    """Whether torch's kernel was chosen, or None while that is open."""
+    choice = dispatch.route(operation)[0]
+    return choice.library == "torch" if choice.lasts else None
+
+
+def _keep(options: Hashable, tensors: tuple[Tensor, ...], call: Callable[..., Tensor]) -> None:
+    keep(options, tensors, call, present_conditions(tensors))
+
+
+def _keep_torchs(options: Hashable, tensors: tuple[Tensor, ...], call: Callable[..., Tensor]) -> None:
+    """torch's own function is right under any settings, so they are checked only where they made the choice."""
+    is_by_setting = (
+        torch.are_deterministic_algorithms_enabled()
+        or torch.is_autocast_enabled("cuda")
+        or (tensors[0].dtype == torch.float32 and tf32_allowed())
+    )
+    keep(options, tensors, call, present_conditions(tensors) if is_by_setting else None)
+
+
+def keep_matmul(a: Tensor, b: Tensor) -> None:
+    operation = operations.Matmul(a, b)
+    is_torchs, dtype = _is_torchs(operation), a.dtype
+    if is_torchs and operation.has_rival:
+        _keep_torchs("matmul", (a, b), lambda a, b: torch.matmul(a, b).contiguous())
+    elif plan := _chosen_plan(operation, (a, b)):
+        _keep("matmul", (a, b), lambda a, b: plan(a, b, None))
+    elif is_torchs is not None:
+        _keep("matmul", (a, b), lambda a, b: MATMUL.overload(a, b, None, dtype))
+
+
+def keep_dense_linear(tensors: tuple[Tensor, ...], cast: torch.dtype | None) -> None:
+    """`tensors` are x, w and the bias if there is one; `cast` is autocast's dtype."""
+    dtype = cast or tensors[0].dtype
+    x, w, *bias = (each.to(dtype) for each in tensors)
+    operation = operations.linear(x, w, bias[0] if bias else None)
+    if is_torchs := _is_torchs(operation):
+        _keep_torchs("linear", tensors, functional.linear)
+    elif plan := _chosen_plan(operation, tensors):
+        _keep("linear", tensors, plan)
+    elif is_torchs is not None:
+        _keep("linear", tensors, lambda x, w, bias: LINEAR.overload(x, w, bias, None, cast, dtype))
+
+
+def keep_packed_linear(
+    options: Hashable,
+    tensors: tuple[Tensor, ...],
+    x: Tensor,
+    w: Weights,
+    bias: Tensor | None,
+    activation: str | None,
+    dtype: torch.dtype,
+    input_format: str,
+) -> None:
+    """What is kept takes x, the weights' parts and the bias."""
+    operation = operations.linear(x, w, bias, activation, dtype, input_format)
+    if plan := _chosen_plan(operation, (x, bias)):
+        _keep(options, tensors, plan)
+    elif _is_torchs(operation) is not None:
+        packing = (w.format, *w.shape)
+
+        def through_operator(x: Tensor, parts: dict[str, Tensor], bias: Tensor | None) -> Tensor:
+            held = (parts["codes"], parts.get("scales"), parts.get("row_scales"))
+            return PACKED_LINEAR.overload(x, bias, activation, dtype, input_format, *held, *packing)
+
+        _keep(options, tensors, through_operator)
