@@ -40,7 +40,7 @@ test-arm: .venv/core
 # It installs nothing, so that it also runs on a host that has PyTorch and Triton but no network.
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 test-gpu:
-	scripts/test-gpu $(GPU_PYTHON)
+	$(GPU_PYTHON) scripts/test_gpu.py $(ARGS)
 
 test-wheel:
 	scripts/test-wheel $(PYTHON)
