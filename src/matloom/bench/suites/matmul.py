@@ -181,9 +181,10 @@ def _thread_counts(options: Options) -> Iterator[Case]:
         return dataclasses.replace(alone, entrants=entrants)
 
     group = "Thread counts"
-    if most > 1:
-        label = "float32 2048x2048x2048 scaling"
-        yield Case(group=group, label=label, threads=most, prepare=lambda: contest(2048, most, 1, "1 thread"))
+    for threads in options.threads:
+        if threads > 1:
+            scaling = functools.partial(contest, 2048, threads, 1, "1 thread")
+            yield Case(group=group, label="float32 2048x2048x2048 scaling", threads=threads, prepare=scaling)
     label = "float32 1024x1024x1024 oversubscribed"
     yield Case(
         group=group,
