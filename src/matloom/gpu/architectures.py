@@ -94,21 +94,25 @@ SM_89 = Architecture(
 _HOPPER_TILES = _AMPERE_TILES | {
     "matmul streamed": Tile(128, 256, 128, 8, 4),
     "matmul large": Tile(128, 128, 128, 4, 3),
-    "matmul medium": Tile(64, 128, 128, 4, 5),
-    "linear grouped": Tile(64, 64, 256, 4, 3),
-    "attention 64": Tile(128, 64, 0, 8, 3),
     "attention 128": Tile(128, 128, 0, 8, 3),
-    "attention streamed 64": Tile(64, 128, 0, 4, 2),
-    "attention streamed 128": Tile(64, 64, 0, 4, 3),
     "attention 256": Tile(64, 32, 0, 4, 3),
 }
 
-SM_90 = Architecture("sm_90", "cuda", 90, 227 * 1024, 132, _HOPPER_TILES, "flushed", has_cuda_linear=True)
+# Chosen by timing, which says nothing of other generations.
+_HOPPER_ONLY_TILES = {
+    "matmul medium": Tile(64, 128, 128, 4, 5),
+    "linear grouped": Tile(64, 64, 256, 4, 3),
+    "attention 64": Tile(128, 64, 0, 8, 3),
+    "attention streamed 64": Tile(64, 128, 0, 4, 2),
+    "attention streamed 128": Tile(64, 64, 0, 4, 3),
+}
+
+SM_90 = Architecture(
+    "sm_90", "cuda", 90, 227 * 1024, 132, _HOPPER_TILES | _HOPPER_ONLY_TILES, "flushed", has_cuda_linear=True
+)
 
 # With four warps, Triton multiplies float32 as TF32 here whenever one operand was widened from 16 bits.
 _BLACKWELL_TILES = _HOPPER_TILES | {
-    "attention streamed 64": Tile(128, 64, 0, 4, 3),
-    "attention streamed 128": Tile(128, 128, 0, 8, 2),
     "matmul scalar": Tile(32, 64, 64, 2, 3),
     "linear scalar": Tile(16, 64, 64, 2, 3),
     "linear scalar skinny": Tile(4, 64, 128, 2, 3),

@@ -47,10 +47,8 @@ def _keep(options: Hashable, tensors: tuple[Tensor, ...], call: Callable[..., Te
 
 def _keep_torchs(options: Hashable, tensors: tuple[Tensor, ...], call: Callable[..., Tensor]) -> None:
     """torch's own function is right under any settings, so they are checked only where they made the choice."""
-    is_by_setting = (
-        torch.are_deterministic_algorithms_enabled()
-        or torch.is_autocast_enabled("cuda")
-        or (tensors[0].dtype == torch.float32 and tf32_allowed())
+    is_by_setting = torch.are_deterministic_algorithms_enabled() or (
+        tensors[0].dtype == torch.float32 and tf32_allowed()
     )
     keep(options, tensors, call, present_conditions(tensors) if is_by_setting else None)
 
@@ -69,10 +67,18 @@ def keep_matmul(a: Tensor, b: Tensor) -> None:
 def keep_dense_linear(tensors: tuple[Tensor, ...], cast: torch.dtype | None) -> None:
     """`tensors` are x, w and the bias if there is one; `cast` is autocast's dtype."""
     dtype = cast or tensors[0].dtype
-    x, w, *bias = (each.to(dtype) for each in tensors)
+    x, w, *bias = (each if each.dtype == dtype else torch.empty_like(each, dtype=dtype) for each in tensors)
     operation = operations.linear(x, w, bias[0] if bias else None)
-    if is_torchs := _is_torchs(operation):
+    is_torchs = _is_torchs(operation)
+    if is_torchs and cast is None:
         _keep_torchs("linear", tensors, functional.linear)
+    elif is_torchs and not needs_grad(*tensors):
+        # Autocast's own cast of a weight is cached, and would miss a change in place.
+        _keep(
+            "linear",
+            tensors,
+            lambda x, w, bias: functional.linear(x, w.to(dtype), None if bias is None else bias.to(dtype)),
+        )
     elif plan := _chosen_plan(operation, tensors):
         _keep("linear", tensors, plan)
     elif is_torchs is not None:

@@ -255,6 +255,7 @@ void wgmma(float* d, const unsigned (&a)[4], const void* b, unsigned offset) {
 
 // These order or hint at what is done here at once.
 void publish_barriers() {}
+void fence_async_proxy() {}
 void prefetch_map(const TensorMap*) {}
 void prefetch_box(const TensorMap*, int, int) {}
 void wait_for_previous_kernel() {}

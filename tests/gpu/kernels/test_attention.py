@@ -58,7 +58,7 @@ def test_each_tile_matches_float64(dtype, queries, keys, width, causal):
 def test_long_keys_come_through_the_copy_engine(as_on, dtype, queries, keys, width, v_width, causal):
     q, k, v = operands(dtype, 2, 1, queries, keys, width, v_width, batch=(2,))
     device = as_on()
-    assert ("streamed" in Attention(q, k, v).plan(device).summary) == device.architecture.has_copy_engine
+    assert ("streamed" in Attention(q, k, v).plan(device).summary) == (device.architecture.name == "sm_90")
     check_attention(q, k, v, causal=causal)
     assert "streamed" not in Attention(q, k[:1], v[:1]).plan(device).summary  # it takes no stride of 0
 

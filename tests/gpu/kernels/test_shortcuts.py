@@ -111,6 +111,16 @@ def test_a_layer_follows_autocast_gradients_and_new_weights(winner, planned, pre
 
 
 @needs_gpu
+@pytest.mark.parametrize("tracks", [False, True])
+def test_a_weight_that_changes_under_autocast_is_read_again(winner, tracks):
+    x, w = torch.ones(5, 64, device=PLACE), torch.nn.Parameter(torch.ones(48, 64, device=PLACE))
+    with torch.autocast(PLACE, BFLOAT16), torch.set_grad_enabled(tracks):
+        for expected in (64, 128, 256):
+            assert (matloom.linear(x, w) == expected).all()
+            w.data.mul_(2)
+
+
+@needs_gpu
 def test_settings_are_heeded_after_a_warm_call(winner, monkeypatch):
     a, b = torch.full((256, 256), 1 + 2**-12, device=PLACE), torch.eye(256, device=PLACE)
     for precision in ("tf32", "tf32", "ieee", "ieee", "tf32"):

@@ -45,6 +45,7 @@ class Tile(NamedTuple):
     pipeline: int = 1  # products that a warp has in flight
     prefetch: int = 0
     evict: int = 0
+    fence: int = 1
 
     @property
     def columns(self) -> int:

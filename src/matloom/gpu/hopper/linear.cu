@@ -193,6 +193,7 @@ void consume(const Params& params, const Task& task, Shared& shared, int warp) {
             const Stage& stage = shared.stages[cursor.slot];
             if constexpr (USES_WGMMA) multiply_by_wgmma<USES_WGMMA ? WGMMA_ROWS : ROWS>(sums, stage, warp * PANELS, lane);
             else multiply_by_mma(sums, stage, warp * PANELS, lane);
+            if (FENCE) fence_async_proxy();
             __syncwarp();
             if (lane.index == 0) arrive(&shared.emptied[cursor.slot]);
         }

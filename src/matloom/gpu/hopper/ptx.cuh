@@ -85,6 +85,9 @@ void wait_for_phase(Barrier* barrier, int parity) {
                  " @!done bra again;}" ::"r"(shared_address(barrier)), "r"(parity) : "memory");
 }
 
+// This thread's loads from shared memory are over before the TMA may write there again.
+void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 void prefetch_map(const TensorMap* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
 
 void prefetch_box(const TensorMap* map, int inner, int outer) {
