@@ -4,6 +4,7 @@ torch's dispatcher, our checks and the search for a plan together take longer th
 """
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import torch
@@ -64,6 +65,11 @@ def keep_matmul(a: Tensor, b: Tensor) -> None:
         _keep("matmul", (a, b), lambda a, b: MATMUL.overload(a, b, None, dtype))
 
 
+def _cast_linear(dtype: torch.dtype, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+    """Autocast's own cast of a parameter is cached, and would miss a change in place."""
+    return functional.linear(x.to(dtype), w.to(dtype), None if bias is None else bias.to(dtype))
+
+
 def keep_dense_linear(tensors: tuple[Tensor, ...], cast: torch.dtype | None) -> None:
     """`tensors` are x, w and the bias if there is one; `cast` is autocast's dtype."""
     dtype = cast or tensors[0].dtype
@@ -73,12 +79,7 @@ def keep_dense_linear(tensors: tuple[Tensor, ...], cast: torch.dtype | None) -> 
     if is_torchs and cast is None:
         _keep_torchs("linear", tensors, functional.linear)
     elif is_torchs and not needs_grad(*tensors):
-        # Autocast's own cast of a weight is cached, and would miss a change in place.
-        _keep(
-            "linear",
-            tensors,
-            lambda x, w, bias: functional.linear(x, w.to(dtype), None if bias is None else bias.to(dtype)),
-        )
+        _keep("linear", tensors, partial(_cast_linear, dtype))
     elif plan := _chosen_plan(operation, tensors):
         _keep("linear", tensors, plan)
     elif is_torchs is not None:
