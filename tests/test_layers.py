@@ -22,6 +22,7 @@ TOP_DOWN = [
     "formats",
     "shapes",
     "jit",
+    "files",
 ]
 
 

@@ -1,7 +1,6 @@
 """Packing a whole checkpoint, with one tensor in memory at a time."""
 
 import math
-import os
 import re
 from collections.abc import Callable, Collection, Sequence
 from fnmatch import fnmatchcase
@@ -10,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from matloom.api.pack import pack
+from matloom.files import is_among
 from matloom.formats import Weights, get_format
 from matloom.formats.checkpoint import open_checkpoint
 from matloom.formats.container import Reader
@@ -95,9 +95,11 @@ def pack_checkpoint(
     `announce` hears each tensor's name before its turn, with the share of the work that is done.
     """
     scheme = get_format(format)
-    with open_checkpoint(source) as readers:
-        if os.path.exists(output) and any(os.path.samefile(output, r.path) for r in set(readers.values())):
-            raise ValueError(f"{output}: is the source, whose weights would be lost; name another output")
+    with open_checkpoint(source) as (readers, inputs):
+        if is_among(output, inputs):
+            raise ValueError(
+                f"{output}: is the source or a part of it, and would be lost; name another output"
+            )
         originals = {name: reader.specs[name] for name, reader in readers.items()}
         kept = _matching(originals, skip)
         specs: dict[str, Spec] = {

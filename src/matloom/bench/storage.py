@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, get_args, get_origin, get_type_hints
 
 from matloom.bench.results import CHARTED_DETAILS, Results
-from matloom.formats.container import replace_atomically
+from matloom.files import open_stream, replace_atomically
 
 FORMAT = "matloom-bench"
 VERSION = 1
@@ -35,9 +35,13 @@ def save_results(results: Results, path: Path) -> None:
 
 def load_results(path: Path) -> Results:
     """Read a results file in UTF-8, 16 or 32. A ValueError names the file and what is wrong in it."""
-    with open(path, "rb") as file:
+    with open_stream(path) as file:
         content = file.read(MAX_FILE_BYTES + 1)
     try:
+        if not content:
+            raise ValueError(
+                "it is empty" if path.is_file() else "it is not a regular file, and gave no data"
+            )
         if len(content) > MAX_FILE_BYTES:
             raise ValueError(f"it is larger than {MAX_FILE_BYTES // 10**6} MB")
         return _from_document(json.loads(content.rstrip(b"\x1a")))

@@ -63,6 +63,8 @@ def bench(
     from matloom.bench import gpu, operands, peers, storage, suites
     from matloom.bench.cases import Options
     from matloom.bench.harness import Run
+    from matloom.files import is_among
+    from matloom.formats.checkpoint import model_files
 
     chosen = bool(shape or dtype or only)
     names = [suite] if suite is not None else ["matmul"] if shape or dtype else list(_HEADLINE_SUITES)
@@ -88,6 +90,8 @@ def bench(
     )
     if output:
         storage.check_writable(output)
+        if subject is not None and is_among(output, model_files(subject)):
+            raise ValueError(f"{output} is one of the model's files; give the results another name")
     run = Run(names, options)
     if hasattr(first, "follows") and first.follows(options):
         return

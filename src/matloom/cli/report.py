@@ -34,13 +34,17 @@ def report(
     Example: matloom report -o page.html --model llama-3-8b
     """
     from matloom.bench import storage
+    from matloom.files import is_among
+    from matloom.formats.checkpoint import model_files
     from matloom.report.page import render
     from matloom.report.plan import plan_findings
     from matloom.report.sources import load_together
 
     storage.check_writable(output)
-    if output.exists() and any(path.exists() and output.samefile(path) for path in sources or ()):
+    if is_among(output, sources or ()):
         raise ValueError(f"{output} is one of the results files; give the page another name")
+    if model is not None and is_among(output, model_files(model)):
+        raise ValueError(f"{output} is one of the model's files; give the page another name")
     plan = None if model is None else plan_findings(model)
     results = load_together(sources) if sources else _short_benchmark()
     storage.write_text(output, render(results, sources=[path.name for path in sources or ()], plan=plan))

@@ -1,10 +1,12 @@
 """Finding the safetensors files of a checkpoint: one file, a folder of shards, or a Hugging Face model."""
 
 import json
+import os
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from matloom.formats.container import LARGEST_HEADER, Reader
 from matloom.formats.file import WEIGHTS_KEY
@@ -15,6 +17,19 @@ _INDEX = f"model{_INDEX_SUFFIX}"
 _MODEL_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _FILE_SUFFIXES = (".safetensors", ".json", ".bin", ".pt", ".pth", ".gguf", ".npy", ".npz")
 _SHARD_NAME = re.compile(r"(.*-)(\d{1,5})(-of-(\d{1,5})\.safetensors)")
+_WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
+_DESCRIPTIONS = (
+    "config.json",
+    "*_config.json",
+    "*.index.json",
+    "tokenizer.*",
+    "*.model",
+    "vocab.*",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+)
 
 
 def _read_index(path: Path) -> dict[str, str]:
@@ -107,9 +122,35 @@ def _locate(source: str) -> list[Path]:
     raise FileNotFoundError(f"{source}: no such file or folder")
 
 
+def _model_folder(source: str) -> Path | None:
+    """The folder that `source` names, on disk or in Hugging Face's cache. Nothing is downloaded."""
+    if os.path.exists(path := os.path.expanduser(source)):
+        return Path(path) if os.path.isdir(path) else None
+    from huggingface_hub import try_to_load_from_cache
+
+    with suppress(ValueError):  # It cannot be a model's name.
+        if isinstance(config := try_to_load_from_cache(source, "config.json"), str):
+            return Path(config).parent
+    return None
+
+
+def model_files(source: str, *, with_weights: bool = True) -> Iterator[Path]:
+    """The files that a model's name or path stands for, which no output may replace."""
+    yield Path(os.path.expanduser(source))
+    if folder := _model_folder(source):
+        for pattern in _DESCRIPTIONS + (_WEIGHTS if with_weights else ()):
+            yield from folder.glob(pattern)
+
+
+class Checkpoint(NamedTuple):
+    """The open file that holds each tensor, by the tensor's name, and all files that belong to the source."""
+
+    readers: dict[str, Reader]
+    files: list[Path]
+
+
 @contextmanager
-def open_checkpoint(source: str) -> Iterator[dict[str, Reader]]:
-    """The name of each tensor of a checkpoint, with the open file that holds it."""
+def open_checkpoint(source: str) -> Iterator[Checkpoint]:
     files = _locate(source)
     index = files[0]
     promised = _read_index(index) if index.suffix == ".json" else {}
@@ -127,4 +168,5 @@ def open_checkpoint(source: str) -> Iterator[dict[str, Reader]]:
         for name, shard in promised.items():
             if name not in readers:
                 raise ValueError(f"{index}: lists {name!r}, which {shard} does not hold")
-        yield readers
+        # Other weights in the folder may be an earlier output.
+        yield Checkpoint(readers, [index, *files, *model_files(source, with_weights=False)])

@@ -6,15 +6,14 @@ no float8, does not align what it reads, and needs all arrays at once to write t
 
 import json
 import os
-import stat
 import struct
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
 from typing import BinaryIO
 
 import ml_dtypes
 import numpy as np
 
+from matloom.files import open_regular
 from matloom.formats.layout import ALIGNMENT, ArraySpec, aligned_empty
 
 LARGEST_HEADER = 100_000_000  # safetensors' own limit
@@ -66,11 +65,7 @@ class Reader:
 
     def __init__(self, path: str) -> None:
         self.path = path
-        # Opening a pipe would wait for ever.
-        mode = os.stat(path).st_mode
-        if not stat.S_ISREG(mode) and not stat.S_ISDIR(mode):
-            raise ValueError(f"{path}: not a regular file")
-        self._file = open(path, "rb")  # noqa: SIM115
+        self._file = open_regular(path)
         try:
             self._read_header()
         except BaseException as error:
@@ -147,28 +142,3 @@ class Writer:
     def finish(self) -> None:
         if self._offsets:
             raise ValueError(f"{next(iter(self._offsets))!r} was announced and never written")
-
-
-@contextmanager
-def replace_atomically(path: str) -> Iterator[BinaryIO]:
-    """A new file that takes the place of `path`, and its permissions, only if the block ends well."""
-    target = os.path.realpath(path)
-    if os.path.isdir(target) or path.endswith(("/", os.sep)):
-        raise IsADirectoryError(f"{path}: is a folder, and a file's name is needed")
-    if os.path.exists(target) and not os.path.isfile(target):
-        raise ValueError(f"{path}: not a regular file")
-    draft = os.path.join(os.path.dirname(target), f".matloom-{os.urandom(8).hex()}.tmp")
-    try:
-        with open(draft, "xb") as file:
-            with suppress(OSError):  # There is no old file, or the file system has no permissions.
-                os.chmod(draft, stat.S_IMODE(os.stat(target).st_mode))
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, target)
-    except BaseException as error:
-        with suppress(OSError):
-            os.unlink(draft)
-        if isinstance(error, OSError) and error.errno and error.filename in (None, draft):
-            raise OSError(error.errno, error.strerror, path) from None
-        raise

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from matloom.formats.container import DTYPE_CODES, METADATA, Reader, Writer, replace_atomically
+from matloom.files import replace_atomically
+from matloom.formats.container import DTYPE_CODES, METADATA, Reader, Writer
 from matloom.formats.layout import VERSION, ArraySpec
 from matloom.formats.tensors import as_array, dtype_name, is_tensor
 from matloom.formats.weights import Weights, WeightsSpec, check_version

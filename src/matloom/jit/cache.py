@@ -5,6 +5,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from matloom.files import open_regular
+
 _DIGEST_BYTES = 32
 _LARGEST_ENTRY = 1 << 24
 
@@ -28,7 +30,7 @@ def _is_private(status: os.stat_result) -> bool:
 
 
 def read(key: str) -> bytes | None:
-    with suppress(OSError), open(directory() / "kernels" / key, "rb") as file:
+    with suppress(OSError, ValueError), open_regular(directory() / "kernels" / key) as file:
         if _is_private(os.fstat(file.fileno())):
             checksum, payload = file.read(_DIGEST_BYTES), file.read(_LARGEST_ENTRY)
             if checksum == _checksum(key, payload):

@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from matloom.cpu import host
+from matloom.files import open_regular
 from matloom.jit import cache
 
 _VERSION = 1
@@ -79,7 +80,8 @@ def save_limits(limits: Limits) -> Path:
 def load_limits() -> Limits | None:
     """The saved limits, or None if they are absent, damaged or of another version."""
     try:
-        record = json.loads(limits_path().read_bytes())
+        with open_regular(limits_path()) as file:
+            record = json.load(file)
         return Limits(**record) if record.pop("version") == _VERSION else None
     except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
         return None

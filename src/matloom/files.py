@@ -1,0 +1,64 @@
+"""Opening files without waiting for ever, and replacing them without losing anything."""
+
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from io import BufferedReader
+from typing import BinaryIO
+
+AnyPath = str | os.PathLike[str]
+
+
+def _open_nonblocking(path: str, flags: int) -> int:
+    if not hasattr(os, "O_NONBLOCK"):
+        return os.open(path, flags)
+    descriptor = os.open(path, flags | os.O_NONBLOCK)
+    os.set_blocking(descriptor, True)
+    return descriptor
+
+
+def open_stream(path: AnyPath) -> BufferedReader:
+    """A file or a pipe, to read. A FIFO that has no writer is empty, where `open` would wait for one."""
+    return open(path, "rb", opener=_open_nonblocking)
+
+
+def open_regular(path: AnyPath) -> BufferedReader:
+    """A file to read. A pipe or a device raises a ValueError."""
+    file = open_stream(path)
+    if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+        file.close()
+        raise ValueError(f"{os.fspath(path)}: not a regular file")
+    return file
+
+
+def is_among(path: AnyPath, files: Iterable[AnyPath]) -> bool:
+    """Whether `path` leads to one of `files`, under any name or through any link."""
+    return os.path.exists(path) and any(
+        os.path.exists(each) and os.path.samefile(path, each) for each in files
+    )
+
+
+@contextmanager
+def replace_atomically(path: str) -> Iterator[BinaryIO]:
+    """A new file that takes the place of `path`, and its permissions, only if the block ends well."""
+    target = os.path.realpath(path)
+    if os.path.isdir(target) or path.endswith(("/", os.sep)):
+        raise IsADirectoryError(f"{path}: is a folder, and a file's name is needed")
+    if os.path.exists(target) and not os.path.isfile(target):
+        raise ValueError(f"{path}: not a regular file")
+    draft = os.path.join(os.path.dirname(target), f".matloom-{os.urandom(8).hex()}.tmp")
+    try:
+        with open(draft, "xb") as file:
+            with suppress(OSError):  # There is no old file, or the file system has no permissions.
+                os.chmod(draft, stat.S_IMODE(os.stat(target).st_mode))
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, target)
+    except BaseException as error:
+        with suppress(OSError):
+            os.unlink(draft)
+        if isinstance(error, OSError) and error.errno and error.filename in (None, draft):
+            raise OSError(error.errno, error.strerror, path) from None
+        raise
