@@ -75,3 +75,4 @@ class Case:
     dtype: str = "float32"
     headline: bool = False
     device: str = "cpu"
+    precision: str | None = None  # which peak applies to the rows that the suite measures itself

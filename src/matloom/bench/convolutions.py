@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import matloom
-from matloom.bench import operands, peers
+from matloom.bench import limits, operands, peers
 from matloom.bench import tables as text
 from matloom.bench.cases import PYTORCH, Case, Contest, Options
 from matloom.bench.checks import Check, against, as_float64, compare, tolerance_for
@@ -61,6 +61,10 @@ class Layer(NamedTuple):
             // self.groups
             * (self.kernel * self.result_side) ** 2
         )
+
+    def precision(self, dtype: str) -> str | None:
+        """No peak bounds a layer that Winograd's method may take: it does less work than `flops` counts."""
+        return None if (self.kernel, self.stride, self.groups) == (3, 1, 1) else limits.arithmetic_for(dtype)
 
     def operands(self, dtype: str) -> tuple[np.ndarray, np.ndarray]:
         x = operands.random_array((self.batch, self.channels, self.side, self.side), dtype, seed=1)
@@ -209,6 +213,7 @@ def _forward(layer: Layer, dtype: str, options: Options) -> Contest:
         check=_mixed_check(layer, x, w),
         flops=layer.flops,
         bytes=x.nbytes + w.nbytes + x.itemsize * layer.batch * layer.filters * layer.result_side**2,
+        precision=layer.precision(dtype),
     )
 
 
@@ -234,6 +239,7 @@ def _backward(layer: Layer, dtype: str, options: Options) -> Contest | list[Row]
         check=lambda results: max(check(result) for check, result in zip(checks, results, strict=True)),
         flops=2 * layer.flops,
         bytes=2 * sum(array.nbytes for array in arrays) - grad.nbytes,
+        precision=layer.precision(dtype),
     )
 
 
@@ -256,7 +262,7 @@ def _pooling(name: str, options: Options) -> Contest:
         flops=0,
         bytes=x.nbytes + x.itemsize * expected.size,
         precision=None,
-        cold=True,
+        cold=operands.outgrows_caches(x.nbytes),
     )
 
 
@@ -285,7 +291,11 @@ def _network(batch: int, dtype: str, options: Options) -> Contest | list[Row]:
     # Rounding after each of fifty layers adds up.
     tolerance = 8 * tolerance_for(operands.numpy_dtype(dtype))
     return Contest(
-        entrants=entrants, check=against(entrants[-1].call(), tolerance), flops=_RESNET_FLOPS * batch, bytes=0
+        entrants=entrants,
+        check=against(entrants[-1].call(), tolerance),
+        flops=_RESNET_FLOPS * batch,
+        bytes=0,
+        precision=None,  # its 3×3 layers take Winograd's method
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import time
 from collections import deque
@@ -9,10 +10,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from matloom.bench import limits, machine, peers, suites, timing
+from matloom.bench import machine, peers, suites, timing
 from matloom.bench.cases import Case, Contest, Options
 from matloom.bench.checks import WrongResult
 from matloom.bench.results import Peer, Results, Roof, Row
+from matloom.bench.shares import Ledger, Measured
 from matloom.bench.timing import Entrant
 
 Progress = Callable[[int, int, str], None]  # cases done, cases in all, the next one's label
@@ -41,47 +43,55 @@ class Run:
                 f"no row of {' or '.join(names)} matches; --only takes words of a label{example}"
             )
         created = datetime.now(UTC).isoformat(timespec="seconds")
-        self.results = Results(created=created, machine=machine.describe())
+        self._record = Results(created=created, machine=machine.describe())
+        self._ledger = Ledger()
+
+    @property
+    def results(self) -> Results:
+        """All that has been measured, held against the limits as they are known by now. It measures nothing."""
+        return dataclasses.replace(
+            self._record,
+            limits=self._ledger.roofs(),
+            rows=self._ledger.rows(),
+            notes=[*self._record.notes, *self._ledger.notes()],
+            disturbances=list(self._ledger.disturbances()),
+        )
 
     def groups(self, progress: Progress = lambda done, total, label: None) -> Iterator[list[Row]]:
-        """Measure every case, and yield each table's rows as soon as it is complete."""
-        total, rows = len(self._waiting), []
+        """Measure every case, and yield each table's rows as soon as it is complete.
+
+        A later row may still raise a limit: the final shares are those in `results`.
+        """
+        total, yielded = len(self._waiting), 0
         while self._waiting:
             progress(total - len(self._waiting), total, self._waiting[0][1].label)
             suite, case = self._waiting.popleft()
-            measured = self._measure(suite, case)
-            self.results.rows.extend(measured)
-            rows += measured
-            if rows and not (self._waiting and self._waiting[0][1].group == case.group):
+            self._measure(suite, case)
+            complete = not (self._waiting and self._waiting[0][1].group == case.group)
+            if not self._waiting:
+                self._ledger.probe_again_where_beaten()
+            if complete and (rows := self._ledger.rows()[yielded:]):
+                yielded += len(rows)
                 yield rows
-                rows = []
 
-    def _measure(self, suite: str, case: Case) -> list[Row]:
+    def _measure(self, suite: str, case: Case) -> None:
+        ledger = self._ledger
         with peers.equal_threads(case.threads):
             try:
-                contest = case.prepare()
-                if isinstance(contest, list):
-                    return contest
-                if isinstance(contest, Roof):
-                    self.results.limits.append(contest)
-                    return _limit_rows(suite, case, contest)
-                return [self._contest_row(suite, case, contest)]
+                prepared = case.prepare()
+                if isinstance(prepared, Roof):
+                    ledger.add_probe(prepared)
+                    ledger.measured += map(Measured, _limit_rows(suite, case, prepared))
+                elif isinstance(prepared, Contest):
+                    row = self._contest_row(suite, case, prepared)
+                    ledger.measured.append(Measured(row, prepared.precision, prepared.cold))
+                    ledger.probe_once((case.device, case.threads))
+                else:
+                    ledger.measured += [Measured(row, case.precision) for row in prepared]
+                    if prepared and case.precision:
+                        ledger.probe_once((case.device, case.threads))
             except WrongResult as wrong:
-                self.results.failures.append(f"{case.label}, {case.threads} threads: {wrong}")
-                return []
-
-    def _share_of_limit(
-        self, case: Case, contest: Contest, seconds: float
-    ) -> tuple[str | None, float | None]:
-        known = self.results.limits
-        places = [(roof.device, roof.threads) for roof in known] + [(case.device, case.threads)]
-        index = places.index(places[-1])
-        if index == len(known):
-            known.append(limits.measure(case.device, case.threads))
-        if binding_limit(contest, known[index])[1] > seconds:  # the probes met a slow moment
-            known[index] = limits.higher(known[index], limits.measure(case.device, case.threads))
-        bound, least_seconds = binding_limit(contest, known[index])
-        return bound, least_seconds / seconds if bound else None
+                self._record.failures.append(f"{case.label}, {case.threads} threads: {wrong}")
 
     def _contest_row(self, suite: str, case: Case, contest: Contest) -> Row:
         ours, *rivals = contest.entrants
@@ -91,7 +101,7 @@ class Run:
                 checked.append(_check(rival, contest))
             except (WrongResult, RuntimeError, TypeError, ValueError, MemoryError) as error:
                 cause = str(error).partition("\n")[0]
-                self.results.notes.append(f"{rival.name} is left out of {case.label}: {cause}")
+                self._record.notes.append(f"{rival.name} is left out of {case.label}: {cause}")
         own_times, *rival_times = timing.race(
             [each.entrant for each in checked],
             [each.seconds for each in checked],
@@ -100,7 +110,6 @@ class Run:
             stopwatch=contest.stopwatch,
         )
         seconds, spread = timing.median_and_spread(own_times)
-        bound, share = self._share_of_limit(case, contest, seconds)
         return Row(
             suite=suite,
             group=case.group,
@@ -113,8 +122,6 @@ class Run:
             flops=contest.flops,
             bytes=contest.bytes,
             error=checked[0].error,
-            bound=bound,
-            share=share,
             peers=[_peer(*pair, own_times) for pair in zip(checked[1:], rival_times, strict=True)],
             details=contest.details | {name: amount / seconds for name, amount in contest.rates.items()},
         )
@@ -150,14 +157,3 @@ def _peer(checked: _Checked, times: Sequence[float], own_times: Sequence[float])
         error=checked.error,
         estimated=checked.entrant.work < 1,
     )
-
-
-def binding_limit(contest: Contest, roof: Roof) -> tuple[str | None, float]:
-    """The limit that allows this work the least speed, and the seconds that it takes at that limit."""
-    floors = {}
-    if contest.precision in roof.peaks:
-        floors["compute"] = contest.flops / roof.peaks[contest.precision]
-    # With no peak for its arithmetic, nothing says that bandwidth is what binds a product.
-    if contest.cold and (floors or not contest.flops):
-        floors["bandwidth"] = contest.bytes / roof.bandwidth
-    return max(floors.items(), key=lambda floor: floor[1], default=(None, 0.0))

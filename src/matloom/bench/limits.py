@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import dataclasses
 import functools
 import operator
 import threading
@@ -33,12 +32,16 @@ Step = Callable[[jit.Builder, jit.Value, jit.Value], jit.Value]
 
 
 def arithmetic_for(dtype: str) -> str | None:
-    """Which peak bounds products of this dtype or weight format, if one is measured."""
+    """Which peak bounds products of two operands in this dtype or weight format, if one is measured."""
     if dtype in ("int8", "uint8", "int4"):
         return "int8"
     if "float" not in dtype:
         return None
-    return dtype if dtype in _arithmetic_probes() else "float32"
+    if dtype == "float64":
+        return dtype
+    # Every 8-bit float is a bfloat16 too, and takes its instructions.
+    in_pairs = dtype.startswith(("bfloat16", "float8")) and targets.current().has("bfloat_dot")
+    return "bfloat16" if in_pairs else "float32"
 
 
 def measure(device: str, threads: int, rounds: int = ROUNDS) -> Roof:
@@ -78,11 +81,6 @@ def measure(device: str, threads: int, rounds: int = ROUNDS) -> Roof:
                 rate = threads * share / together(_reading_probe(streams), memory, share)
                 bandwidth = max(bandwidth, rate)
     return Roof(threads=threads, peaks=peaks, bandwidth=bandwidth)
-
-
-def higher(first: Roof, second: Roof) -> Roof:
-    peaks = {name: max(peak, second.peaks[name]) for name, peak in first.peaks.items()}
-    return dataclasses.replace(first, peaks=peaks, bandwidth=max(first.bandwidth, second.bandwidth))
 
 
 def _compiled(write_body: Callable[[jit.Builder, jit.Pointer, jit.Value], None]) -> Probe:

@@ -67,6 +67,11 @@ def copies_to_rotate(nbytes: int, flops: float) -> int:
     return math.ceil(min(machine.uncached_bytes() / nbytes, _MOST_FLOPS_IN_A_PASS / flops, 4096))
 
 
+def outgrows_caches(nbytes: int) -> bool:
+    """Whether so much data, read over and over, comes from main memory, whose bandwidth then applies."""
+    return 2 * nbytes >= machine.uncached_bytes()
+
+
 def in_rotation(function: Callable[[Any, Any], Any], x: Any, copies: Sequence[Any]) -> Callable[[], Any]:
     """A call that applies `function(x, copy)` to each copy, and returns the last result."""
 

@@ -101,7 +101,7 @@ def product_contest(
         flops=flops,
         bytes=a.nbytes + b.nbytes + math.prod(exact.shape) * result_dtype.itemsize,
         precision=limits.arithmetic_for(a.dtype.name),
-        cold=cold,
+        cold=cold and operands.outgrows_caches(b.nbytes * len(operands_in(a.dtype)[1])),
     )
 
 

@@ -63,7 +63,7 @@ class Row:
     bytes: float = 0.0  # operands and result, once each
     error: float | None = None  # relative, in the Frobenius norm, against float64
     bound: str | None = None  # "compute" or "bandwidth"
-    share: float | None = None  # of that limit, 0 to about 1
+    share: float | None = None  # of that limit, 0 to 1
     peers: list[Peer] = field(default_factory=list)
     details: dict[str, Detail] = field(default_factory=dict)
 
@@ -112,3 +112,4 @@ class Results:
     rows: list[Row] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)  # cases where matloom's result was wrong
     notes: list[str] = field(default_factory=list)  # peers that were left out, and why
+    disturbances: list[str] = field(default_factory=list)  # signs that the machine's speed changed

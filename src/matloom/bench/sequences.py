@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import matloom
-from matloom.bench import operands, peers
+from matloom.bench import limits, operands, peers
 from matloom.bench.cases import PYTORCH, Case, Contest, Options
 from matloom.bench.checks import Check, WrongResult, against, as_float64, compare, tolerance_for
 from matloom.bench.results import Row
@@ -194,7 +194,8 @@ def _forward(layer: Attention, dtype: str, options: Options) -> Contest:
         check=against_rows(exact_attention(q, k, v, rows, layer.causal), rows, tolerance_for(q.dtype)),
         flops=layer.flops,
         bytes=2 * q.nbytes + 2 * k.nbytes,
-        cold=layer.queries == 1,
+        precision=limits.arithmetic_for(dtype),
+        cold=layer.queries == 1 and operands.outgrows_caches(copies * 2 * k.nbytes),
     )
 
 
@@ -218,6 +219,7 @@ def _backward(layer: Attention, dtype: str, options: Options) -> Contest | list[
         check=lambda results: max(check(result) for check, result in zip(checks, results, strict=True)),
         flops=2.5 * layer.flops,
         bytes=2 * sum(each.nbytes for each in arrays),
+        precision=limits.arithmetic_for(dtype),
     )
 
 
@@ -254,4 +256,5 @@ def _lstm(sizes: tuple[int, int], dtype: str, options: Options) -> Contest:
         check=against_rows(exact_lstm(x[:, rows], *weights), rows, tolerance_for(x.dtype)),
         flops=16.0 * _STEPS * batch * width**2,
         bytes=2 * x.nbytes + sum(each.nbytes for each in weights),
+        precision=limits.arithmetic_for(dtype),
     )

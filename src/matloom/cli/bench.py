@@ -1,7 +1,9 @@
 """`matloom bench`: measure this machine, beside the libraries that are installed."""
 
+import itertools
 import re
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,7 +13,11 @@ from matloom.bench.suites import SUITES
 from matloom.cli.output import JsonOption, console, print_json, progress_bar, table
 
 if TYPE_CHECKING:
+    from rich.console import Console
+
     from matloom.bench.harness import Run
+    from matloom.bench.results import Row
+    from matloom.bench.tables import Table
 
 WRONG_RESULT = 1
 INTERRUPTED = 130
@@ -96,50 +102,76 @@ def bench(
     if hasattr(first, "follows") and first.follows(options):
         return
     finished = measure(run, show_tables=not as_json)
+    results = run.results
     if as_json:
-        print_json(storage.to_document(run.results))
-    if output and (finished or (run.results.rows and not output.exists())):
-        storage.save_results(run.results, output)
+        print_json(storage.to_document(results))
+    if output and (finished or (results.rows and not output.exists())):
+        storage.save_results(results, output)
     if not finished:
         raise typer.Exit(INTERRUPTED)
-    if run.results.failures:
+    if results.failures:
         raise typer.Exit(WRONG_RESULT)
 
 
 def measure(run: "Run", *, show_tables: bool) -> bool:
-    """Carry out `run` under a progress bar. False if the user interrupted it."""
+    """Carry out `run` under a progress bar. False if the user interrupted it.
+
+    Shares of the limits are final only at the end. So a file or a pipe gets its tables then; a terminal gets each
+    when it is complete, and once more if its shares have changed.
+    """
     from matloom.bench import machine, suites
 
     screen, finished = console(), True
+    shown: list[Table] = []
     if show_tables:
         screen.print(machine.one_line(run.results.machine))
-    with progress_bar() as bar:
-        task = bar.add_task("")
+    try:
+        with progress_bar() as bar:
+            task = bar.add_task("")
 
-        def advance(done: int, total: int, label: str) -> None:
-            bar.update(task, completed=done, total=total, description=label, refresh=True)
+            def advance(done: int, total: int, label: str) -> None:
+                bar.update(task, completed=done, total=total, description=label, refresh=True)
 
-        try:
             for rows in run.groups(advance):
-                if show_tables:
+                if show_tables and screen.is_terminal:
                     bar.stop()
-                    for each in suites.tables(rows):
-                        screen.print()
-                        screen.print(
-                            table(each.title, each.headers, each.rows, text_columns=each.text_columns)
-                        )
-                        if each.note:
-                            screen.print(each.note)
+                    _print_tables(screen, tables := list(suites.tables(rows)))
+                    shown += tables
                     bar.start()
-        except KeyboardInterrupt:
-            finished = False
-    if show_tables and any(row.peers for row in run.results.rows):
-        screen.print(f"\n{_LEGEND}", style="dim")
-    for note in run.results.notes:
+    except KeyboardInterrupt:
+        finished = False
+    finally:
+        # A suite that fails does not take the finished tables with it.
+        if show_tables:
+            _print_final_tables(screen, run.results.rows, shown)
+    results = run.results
+    for note in results.notes:
         print(f"note: {note}", file=sys.stderr)
-    for failure in run.results.failures:
+    for sign in results.disturbances:
+        print(f"note: the run was disturbed: {sign}", file=sys.stderr)
+    for failure in results.failures:
         print(f"matloom: WRONG RESULT, not timed: {failure}", file=sys.stderr)
     return finished
+
+
+def _print_final_tables(screen: "Console", rows: "list[Row]", shown: "list[Table]") -> None:
+    from matloom.bench import suites
+
+    groups = (list(group) for _, group in itertools.groupby(rows, lambda row: row.group))
+    final = [each for group in groups for each in suites.tables(group)]
+    if final[: len(shown)] != shown:
+        screen.print("\nA limit rose during the run. These tables have changed:")
+    _print_tables(screen, [each for each in final if each not in shown])
+    if any(row.peers for row in rows):
+        screen.print(f"\n{_LEGEND}", style="dim")
+
+
+def _print_tables(screen: "Console", tables: "Iterable[Table]") -> None:
+    for each in tables:
+        screen.print()
+        screen.print(table(each.title, each.headers, each.rows, text_columns=each.text_columns))
+        if each.note:
+            screen.print(each.note)
 
 
 def _parse_shape(text: str) -> tuple[int, int, int]:

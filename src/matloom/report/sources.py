@@ -29,4 +29,5 @@ def load_together(paths: Sequence[Path]) -> Results:
         limits=list(roofs.values()),
         failures=[failure for run in runs for failure in run.failures],
         notes=[note for run in runs for note in run.notes],
+        disturbances=[sign for run in runs for sign in run.disturbances],
     )

@@ -94,3 +94,13 @@ def test_the_sequence_suite_records_what_the_report_charts(monkeypatch):
     rows = [row for case in sequence.cases(Options(threads=(1,), quick=True)) for row in case.prepare()]
     assert all(row.details.keys() == CHARTED_DETAILS["sequence"].keys() for row in rows)
     assert [cells[-1] for cells in next(sequence.tables(rows)).rows] == ["8", "1", "16", "2"]
+
+
+def test_rows_that_a_suite_times_itself_meet_the_runs_own_limits(monkeypatch):
+    for name, value in (("_TOKENS", (8,)), ("_LSTM_WIDTH", 16), ("QUICK", timing.QUICK)):
+        monkeypatch.setattr(sequence, name, value)
+    results, _ = run("sequence", only=("LSTM",))
+    (roof,) = results.limits
+    assert [row.share for row in results.rows] == [
+        row.flops_per_s / roof.peaks["float16"] for row in results.rows
+    ]

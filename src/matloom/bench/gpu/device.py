@@ -108,9 +108,3 @@ def measure_limits(threads: int) -> Roof:
     source = torch.zeros(max(4 * device.cache_bytes, 2**20), device=device.place)
     bandwidth = 2 * source.nbytes / seconds(functools.partial(torch.empty_like(source).copy_, source))
     return Roof(threads=threads, peaks=peaks, bandwidth=bandwidth, device="cuda")
-
-
-@functools.cache
-def known_limits() -> Roof:
-    """For suites that make their own rows."""
-    return measure_limits(1)

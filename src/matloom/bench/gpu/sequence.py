@@ -36,6 +36,7 @@ def cases(options: Options) -> Iterator[Case]:
                     group=group,
                     label=f"{layer} {task} tokens={tokens}",
                     dtype=_DTYPE,
+                    precision=_DTYPE,
                     headline=task == "forward",
                     prepare=functools.partial(_measure, group, layer, task, tokens, options.quick),
                 )
@@ -81,7 +82,6 @@ def _measure(group: str, layer: str, task: str, tokens: int, quick: bool) -> lis
         )
     seconds, spread = median_and_spread(times)
     flops *= 3 if training else 1
-    peak = device.known_limits().peaks.get(_DTYPE)
     row = Row(
         suite="sequence",
         group=group,
@@ -92,8 +92,6 @@ def _measure(group: str, layer: str, task: str, tokens: int, quick: bool) -> lis
         seconds=seconds,
         spread=spread,
         flops=flops,
-        bound="compute" if peak else None,
-        share=flops / seconds / peak if peak else None,
         details={
             "layer": layer,
             "task": task,

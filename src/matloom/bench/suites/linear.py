@@ -123,7 +123,7 @@ def _ours(layer: _Layer, format: str, x: np.ndarray, exact: bool) -> Contest:
         flops=layer.flops(len(x)),
         bytes=copies[0].nbytes + x.nbytes + 4 * len(x) * layer.outputs,
         precision=limits.arithmetic_for(format) if rounded else "float32",
-        cold=True,
+        cold=operands.outgrows_caches(len(copies) * copies[0].nbytes),
         details={
             "layer": layer.name,
             "batch": len(x),
