@@ -38,10 +38,8 @@ def load_results(path: Path) -> Results:
     with open_stream(path) as file:
         content = file.read(MAX_FILE_BYTES + 1)
     try:
-        if not content:
-            raise ValueError(
-                "it is empty" if path.is_file() else "it is not a regular file, and gave no data"
-            )
+        if not content and not path.is_file():
+            raise ValueError("it is not a regular file, and gave no data")
         if len(content) > MAX_FILE_BYTES:
             raise ValueError(f"it is larger than {MAX_FILE_BYTES // 10**6} MB")
         return _from_document(json.loads(content.rstrip(b"\x1a")))
