@@ -1,12 +1,13 @@
 import json
 import tracemalloc
+from pathlib import Path
 
 import huggingface_hub
 import numpy as np
 import pytest
 from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors.numpy import save_file
-from support.weights import bits_of, normal, q4_0, relative_error
+from support.weights import bits_of, join_file, normal, q4_0, relative_error, split_file
 
 from matloom import Weights, load, pack
 from matloom.cli import main
@@ -85,6 +86,32 @@ def test_errors_leave_out_infinities_that_a_float_format_keeps(capsys):
     assert [each["error"] for each in json.loads(capsys.readouterr().out)["tensors"]] == pytest.approx(
         [1 / 1025, 0]
     )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "loaded_as"),
+    [
+        ("F4", 4, ("uint8", (4,))),
+        ("F6_E2M3", 6, ("uint8", (6,))),
+        ("YET_TO_COME", 128, ("uint8", (128,))),
+        ("F8_E4M3FNUZ", 8, ("float8_e4m3fnuz", (2, 4))),
+    ],
+)
+def test_a_tensor_of_an_unusual_dtype_is_kept(capsys, dtype, size, loaded_as):
+    entries = {
+        "odd": {"dtype": dtype, "shape": [2, 4], "data_offsets": [0, size]},
+        "w": {"dtype": "F32", "shape": [2, 2], "data_offsets": [size, size + 16]},
+    }
+    Path("odd.safetensors").write_bytes(join_file(entries, bytes(range(size)) + normal(2, 2).tobytes()))
+    assert run("odd.safetensors", "--json") == 0
+    report = json.loads(capsys.readouterr().out)["tensors"][0]
+    assert (report["shape"], report["format"], report["packed_bytes"]) == ([2, 4], None, size)
+    header, _ = split_file(Path("out.safetensors").read_bytes())
+    assert (header["odd"]["dtype"], header["odd"]["shape"]) == (dtype, [2, 4])
+    loaded = load("out.safetensors")
+    assert (loaded["odd"].dtype.name, loaded["odd"].shape) == loaded_as
+    assert loaded["odd"].tobytes() == bytes(range(size))
+    assert bits_of(loaded["w"]) == bits_of(pack(normal(2, 2), "int4"))
 
 
 def test_skip_matches_parts_of_names():

@@ -6,6 +6,8 @@ import struct
 import subprocess
 import sys
 import tracemalloc
+import zlib
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +27,8 @@ from support.weights import (
 )
 
 from matloom import Weights, load, pack, save
-from matloom.formats.container import DTYPES
+from matloom.formats.container import Reader
+from matloom.formats.header import DTYPES
 
 DATA = Path(__file__).parent / "data"
 # Never rewrite these two: they stand for the files that users have.
@@ -101,6 +104,47 @@ def test_other_programs_can_read_and_rewrite_the_file(path):
     assert np.array_equal(documented_values("int4", (19, 45), parts), weights.unpack())
     safetensors.numpy.save_file(arrays, path, metadata)
     assert bits_of(load(path)["w"]) == bits_of(weights)
+
+
+def test_checksums_are_as_documented_and_optional(path):
+    save(path, {"a": np.float32([1, 2])})
+    header, data = split_file(path.read_bytes())
+    checksums = json.loads(header["__metadata__"].pop("matloom.crc32"))
+    assert checksums == {"a": f"{zlib.crc32(b'F32' + data):08x}"}
+    path.write_bytes(join_file(header, np.float32([3, 4]).tobytes()))
+    assert load(path)["a"].tolist() == [3, 4]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_flipped_bit_in_any_byte_of_data_is_refused(path, format):
+    save(path, {"w": pack(normal(3, 2), format), "b": normal(3)})
+    whole = path.read_bytes()
+    with open(path, "r+b", buffering=0) as file:
+        for place in range(len(whole) - len(split_file(whole)[1]), len(whole)):
+            file.seek(place)
+            file.write(bytes([whole[place] ^ 1 << place % 8]))
+            with pytest.raises(ValueError, match=r"'(w:.*|b)' is damaged: it does not match its checksum"):
+                load(path)
+            file.seek(place)
+            file.write(whole[place : place + 1])
+
+
+def test_a_damaged_dtype_is_refused(path):
+    save(path, {"b": normal(3)})
+    path.write_bytes(path.read_bytes().replace(b'"F32"', b'"F33"'))
+    with pytest.raises(ValueError, match="checksum"):
+        load(path)
+
+
+def test_an_array_that_changes_while_it_is_saved_still_loads(path, monkeypatch):
+    def crc32(data, crc=0, real=zlib.crc32):
+        array[:] += 1
+        return real(data, crc)
+
+    array = np.zeros(100_000)
+    monkeypatch.setattr(zlib, "crc32", crc32)
+    save(path, {"a": array})
+    assert load(path)["a"].shape == array.shape
 
 
 def test_a_file_written_under_another_target_is_the_same(path, tmp_path):
@@ -205,8 +249,10 @@ BAD_FILES = {
     "header claims over": struct.pack("<Q", 2**62) + b"{}",
     "truncated: its header": KEPT[:100],
     "truncated or damaged": KEPT[:-1],
-    "damaged .Error": KEPT + b"\0",
+    "damaged .its tensors need": KEPT + b"\0",
     "damaged": struct.pack("<Q", 100_005) + b'{"a":' + b"[" * 100_000,
+    "'source' has the dtype 'F33'": KEPT.replace(b'"source":{"dtype":"F32"', b'"source":{"dtype":"F33"'),
+    "'matloom.crc32' is not a JSON object": with_metadata("crc32", "[]"),
     "not one of matloom's": safetensors.numpy.save({"a": normal(3)}),
     "version 2 by a newer matloom": with_metadata("format_version", "2"),
     "unknown layout version 'one'": with_metadata("format_version", "one"),
@@ -291,3 +337,26 @@ def test_fuzzed_headers_load_or_are_refused(tmp_path_factory, data, value):
     if key != "matloom.weights":
         metadata["matloom.weights"] = json.dumps(records)
     loads_or_is_refused(tmp_path_factory.getbasetemp(), join_file(header, content))
+
+
+spans = st.lists(st.sampled_from([0, 2, 4, 8, -4, 4.0, True]), min_size=1, max_size=3)
+entries = st.fixed_dictionaries(
+    {
+        "dtype": st.sampled_from(["U8", "F16", "F32"]),
+        "shape": st.lists(st.sampled_from([0, 1, 2, 4, -1]), max_size=2),
+        "data_offsets": spans | st.sampled_from([[0, 0], [0, 4], [4, 4], [4, 8], [0, 8]]),
+    }
+)
+
+
+@fuzzing
+@given(header=st.dictionaries(st.sampled_from("ab"), entries), size=st.sampled_from([0, 4, 8]))
+def test_a_header_is_judged_as_safetensors_judges_it(tmp_path_factory, header, size):
+    (path := tmp_path_factory.getbasetemp() / "judged").write_bytes(join_file(header, bytes(size)))
+    ours = theirs = None
+    with suppress(ValueError):
+        (reader := Reader(str(path))).close()
+        ours = {name: spec.shape for name, spec in reader.specs.items()}
+    with suppress(safetensors.SafetensorError):
+        theirs = {name: array.shape for name, array in safetensors.numpy.load(path.read_bytes()).items()}
+    assert ours == theirs

@@ -14,7 +14,7 @@ from matloom.formats import Weights, get_format
 from matloom.formats.checkpoint import open_checkpoint
 from matloom.formats.container import Reader
 from matloom.formats.file import Spec, create
-from matloom.formats.layout import ArraySpec
+from matloom.formats.header import OpaqueSpec, TensorSpec
 from matloom.formats.weights import WeightsSpec
 
 # A checkpoint's float8 and integer matrices are quantized already, and mean nothing without their scales.
@@ -35,7 +35,13 @@ class TensorReport(NamedTuple):
     error: float
 
 
-def _is_weight_matrix(name: str, spec: ArraySpec) -> bool:
+def _dtype_name(spec: TensorSpec) -> str:
+    return spec.code if isinstance(spec, OpaqueSpec) else spec.dtype.name
+
+
+def _is_weight_matrix(name: str, spec: TensorSpec) -> bool:
+    if isinstance(spec, OpaqueSpec):
+        return False
     return len(spec.shape) == 2 and spec.dtype.name in _UNQUANTIZED and not _OTHER_ROLES.search(name)
 
 
@@ -74,8 +80,9 @@ def relative_error(weights: Weights, original: np.ndarray) -> float:
 
 def _convert(name: str, reader: Reader, spec: Spec, write: Callable[[str, object], None]) -> TensorReport:
     array = reader.read(name)
-    report = TensorReport(name, array.shape, array.dtype.name, None, array.nbytes, array.nbytes, 0.0)
-    if isinstance(spec, ArraySpec):
+    source = reader.specs[name]
+    report = TensorReport(name, source.shape, _dtype_name(source), None, array.nbytes, array.nbytes, 0.0)
+    if not isinstance(spec, WeightsSpec):
         write(name, array)
         return report
     try:

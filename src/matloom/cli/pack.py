@@ -56,7 +56,7 @@ def pack(
         (
             _printable(report.name),
             " × ".join(map(str, report.shape)) or "scalar",
-            report.dtype,
+            _printable(report.dtype),
             report.format or "kept",
             decimal(report.source_bytes),
             decimal(report.packed_bytes),

@@ -8,8 +8,9 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from matloom.formats.container import LARGEST_HEADER, Reader
+from matloom.formats.container import Reader
 from matloom.formats.file import WEIGHTS_KEY
+from matloom.formats.header import LARGEST_HEADER
 
 _SINGLE = "model.safetensors"
 _INDEX_SUFFIX = ".safetensors.index.json"

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from matloom.files import replace_atomically
-from matloom.formats.container import DTYPE_CODES, METADATA, Reader, Writer
+from matloom.formats.container import Reader, Writer, json_object
+from matloom.formats.header import DTYPE_CODES, DTYPES, METADATA, OpaqueSpec, TensorSpec
 from matloom.formats.layout import VERSION, ArraySpec
 from matloom.formats.tensors import as_array, dtype_name, is_tensor
 from matloom.formats.weights import Weights, WeightsSpec, check_version
@@ -17,17 +18,17 @@ from matloom.formats.weights import Weights, WeightsSpec, check_version
 VERSION_KEY = "matloom.format_version"
 WEIGHTS_KEY = "matloom.weights"
 
-Spec = ArraySpec | WeightsSpec
+Spec = TensorSpec | WeightsSpec
 
 
 def _part_name(name: str, part: str) -> str:
     return f"{name}:{part}"
 
 
-def _array_specs(specs: Mapping[str, Spec]) -> dict[str, ArraySpec]:
-    arrays: dict[str, ArraySpec] = {}
+def _array_specs(specs: Mapping[str, Spec]) -> dict[str, TensorSpec]:
+    arrays: dict[str, TensorSpec] = {}
     for name, spec in specs.items():
-        if isinstance(spec, ArraySpec):
+        if not isinstance(spec, WeightsSpec):
             arrays[name] = spec
             continue
         for part, part_spec in spec.layout().items():
@@ -98,31 +99,31 @@ def _read_records(metadata: Mapping[str, str]) -> dict[str, object]:
     if VERSION_KEY not in metadata:
         raise ValueError("a safetensors file, but not one of matloom's: convert it with `matloom pack`")
     check_version(metadata[VERSION_KEY])
-    try:
-        records = json.loads(metadata.get(WEIGHTS_KEY, ""))
-    except (ValueError, RecursionError):
-        records = None
-    if not isinstance(records, dict):
-        raise ValueError(f"damaged: the metadata's {WEIGHTS_KEY!r} is not a JSON object")
-    return records
+    return json_object(WEIGHTS_KEY, metadata.get(WEIGHTS_KEY, ""))
 
 
 def _read_specs(reader: Reader) -> dict[str, Spec]:
     """The file's entries in the order of saving, with every `Weights` checked against its arrays."""
+    records = _read_records(reader.metadata)
+    for name, tensor in reader.specs.items():
+        # Only a checksum tells a dtype that `matloom pack` kept from a damaged one.
+        if isinstance(tensor, OpaqueSpec) and name not in reader.checksums:
+            raise ValueError(f"{name!r} has the dtype {tensor.code!r:.80}; matloom reads {', '.join(DTYPES)}")
+    arrays = {name: tensor for name, tensor in reader.specs.items() if isinstance(tensor, ArraySpec)}
     owners: dict[str, tuple[str, Spec]] = {}
-    for name, record in _read_records(reader.metadata).items():
+    for name, record in records.items():
         with _blaming(repr(name)):
             if name in reader.specs:
                 raise ValueError("both an array and Weights have this name")
             spec = WeightsSpec.from_record(record)
             stored = {part: _part_name(name, part) for part in spec.layout()}
-            spec.check({part: reader.specs[key] for part, key in stored.items() if key in reader.specs})
+            spec.check({part: arrays[key] for part, key in stored.items() if key in arrays})
         owners.update(dict.fromkeys(stored.values(), (name, spec)))
     return dict(owners.get(key, (key, array)) for key, array in reader.specs.items())
 
 
 def _read_entry(reader: Reader, name: str, spec: Spec) -> Weights | np.ndarray:
-    if isinstance(spec, ArraySpec):
+    if not isinstance(spec, WeightsSpec):
         return reader.read(name)
     parts = {part: reader.read(_part_name(name, part)) for part in spec.layout()}
     weights = Weights(spec.format.name, spec.shape, parts)
