@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -11,6 +12,12 @@ from matloom.cpu import targets
 def test_help_has_an_example(capsys, command):
     assert main([command, "--help"]) == 0
     assert f"matloom {command}" in capsys.readouterr().out.partition("Example")[2]
+
+
+@pytest.mark.parametrize("command", ["", *COMMANDS])
+def test_help_shows_no_python_types_and_no_doubled_brackets(capsys, command):
+    assert main([*command.split(), "--help"]) == 0
+    assert re.findall(r"<[\w\[\]]+>|BOOLEAN|\[\[", capsys.readouterr().out) == []
 
 
 def test_version(capsys):

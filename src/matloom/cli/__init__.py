@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from matloom import __version__
+from matloom.cli.help import Command, Group
 
 COMMANDS: tuple[str, ...] = (
     "bench",
@@ -41,13 +42,14 @@ def _root(
 def build_app(commands: Sequence[str] = COMMANDS) -> typer.Typer:
     """The application, holding `commands` only, so that one command does not pay for another's imports."""
     app = typer.Typer(
+        cls=Group,
         add_completion=False,
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback()(_root)
     for name in commands:
-        app.command(name)(getattr(import_module(f"{__name__}.{name}"), name))
+        app.command(name, cls=Command)(getattr(import_module(f"{__name__}.{name}"), name))
     return app
 
 

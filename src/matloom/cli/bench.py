@@ -32,9 +32,9 @@ _LEGEND = (
 
 
 def bench(
-    suite: Annotated[str | None, typer.Argument(metavar="[SUITE]", help=f"{_SUITE_HELP}.")] = None,
+    suite: Annotated[str | None, typer.Argument(metavar="SUITE", help=f"{_SUITE_HELP}.")] = None,
     subject: Annotated[
-        str | None, typer.Argument(metavar="[NAME]", help="What to measure, for a suite that takes a name.")
+        str | None, typer.Argument(metavar="NAME", help="What to measure, for a suite that takes a name.")
     ] = None,
     shape: Annotated[
         list[str] | None,
