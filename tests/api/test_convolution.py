@@ -53,6 +53,17 @@ def test_results_are_rounded_once_to_the_dtype_of_x(dtype, layout):
     assert_near(avg_pool2d(x, 3), windows(x, (3, 3), (3, 3), (0, 0)).mean(axis=(4, 5)))
 
 
+@pytest.mark.parametrize("dtype", [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2])
+@pytest.mark.parametrize("layout", ["first", "last"])
+def test_a_float8_result_is_the_exact_sum_rounded_once(dtype, layout):
+    x = laid_out(np.rint(random(2, 20, 13, 18)).astype(dtype), layout)
+    for shape, groups in (((21, 20, 3, 2), 1), ((20, 1, 3, 3), 20)):
+        w = np.rint(random(*shape))
+        assert np.array_equal(conv2d(x, w, groups=groups), convolved(x, w, groups=groups).astype(dtype))
+    means = windows(x, (4, 4), (4, 4), (0, 0)).mean(axis=(4, 5))
+    assert np.array_equal(avg_pool2d(x, 4), means.astype(dtype))
+
+
 def test_sums_are_not_kept_in_sixteen_bits():
     ones = np.ones((1, 4096, 2, 2), ml_dtypes.bfloat16)
     assert conv2d(ones, ones[..., :1, :1]).tolist() == [[[[4096] * 2] * 2]]

@@ -95,6 +95,18 @@ def test_out_lists_and_float8():
     assert (small.dtype, small.tolist()) == (ml_dtypes.float8_e4m3fn, [7])
 
 
+@pytest.mark.parametrize("dtype", [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2])
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 300, 45), (70, 300, 131), (3, 9000, 5)])
+def test_a_float8_result_is_the_exact_sum_rounded_once(dtype, rows, depth, columns):
+    x, w, bias = (np.rint(normal(*shape)) for shape in ((rows, depth), (columns, depth), (columns,)))
+    expected = np.maximum(x.astype(np.float64) @ w.T + bias, 0).astype(dtype).astype(np.float64)
+    for weights in (w, pack(w, "bfloat16")):
+        for out in (None, np.empty((columns, rows), dtype).T):
+            result = linear(x, weights, bias, activation="relu", out=out, out_dtype=dtype)
+            assert result.dtype == dtype
+            np.testing.assert_array_equal(result.astype(np.float64), expected)
+
+
 @pytest.mark.parametrize("format", ["float32", "int4"])
 def test_empty_sizes(format):
     assert linear(normal(0, 5), pack(normal(3, 5), format)).shape == (0, 3)

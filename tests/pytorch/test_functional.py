@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -77,6 +79,17 @@ def test_float8_keeps_its_dtype_as_in_torch():
     a = torch.full((3, 64), 0.5).to(torch.float8_e4m3fn)
     for result in (matloom.matmul(a, a.T), matloom.linear(a, a)):
         assert result.dtype == a.dtype and (result.float() == 16).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_float8_results_round_and_overflow_as_in_torch_with_no_wide_temporary(dtype):
+    x = (torch.arange(-40.0, 40)[:, None] * torch.tensor([1, 8])).to(dtype)
+    w = (2.0 ** torch.arange(-9, 9)[:, None] * torch.tensor([1, 1.5])).to(dtype)
+    expected, weights = (x.double() @ w.double().T).to(dtype), matloom.pack(w.float())
+    with mock.patch.object(torch.Tensor, "to", side_effect=AssertionError("a cast of the whole result")):
+        results = matloom.matmul(x, w.T), matloom.linear(x, w), matloom.linear(x, weights)
+    for result in results:
+        torch.testing.assert_close(result.float(), expected.float(), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize(("left", "right"), SHAPES)

@@ -35,7 +35,7 @@ def new_layout(shape: Sequence[int], dtype: np.dtype) -> Layout:
 
 
 def float_result(dtype: np.dtype) -> np.dtype:
-    """A layer keeps its input's dtype, but gives float32 for float8, which no kernel writes."""
+    """Attention and the LSTM keep their input's dtype, but give float32 for float8."""
     return dtype.newbyteorder("=") if dtype.itemsize > 1 else np.dtype(np.float32)
 
 

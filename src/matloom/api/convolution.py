@@ -62,7 +62,7 @@ def conv2d(
     )
     out = allocate()
     convolve(x, w, out, bias)
-    return _in_dtype_of(x, out)
+    return out
 
 
 def max_pool2d(x: Any, size: Any, *, stride: Any = None, padding: Any = 0) -> Any:
@@ -96,19 +96,14 @@ def _pool(
         prepared = remember(_calls, key, (allocate, pool))
     out = prepared[0]()
     prepared[1](x, out)
-    return _in_dtype_of(x, out)
+    return out
 
 
 def _allocator(x: ndarray, shape: tuple[int, ...]) -> Callable[[], ndarray]:
-    """Kernels do not round to float8, so such results are made in float32."""
-    dtype = x.dtype.newbyteorder("=") if x.itemsize > 1 else np.dtype(np.float32)
+    dtype = x.dtype.newbyteorder("=")
     steps = image_shapes.dense_strides(shape, image_shapes.is_channels_last(x.shape, x.strides))
     strides = [step * dtype.itemsize for step in steps] if all(shape) else None
     return lambda: ndarray(shape, dtype, strides=strides)
-
-
-def _in_dtype_of(x: ndarray, out: ndarray) -> ndarray:
-    return out if x.itemsize > 1 else out.astype(x.dtype)
 
 
 def _prepare_convolution(

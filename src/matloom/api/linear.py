@@ -80,10 +80,6 @@ def linear(
         np.copyto(out, linear(x, w, bias, activation=activation, out_dtype=dtype, input_format=input_format))
         return out
     result = np.empty(shape, dtype) if out is None else out
-    if compute is None:
-        # Kernels do not round to float8.
-        wide = linear(x, w, bias, activation=activation, out_dtype=np.float32, input_format=input_format)
-        return wide.astype(dtype)
     compute(x, w._parts if is_packed else w, result, bias)
     return result
 
@@ -117,7 +113,7 @@ def _prepare(
     )
     if isinstance(w, Weights) and w.device != "cpu":
         raise ValueError(f"linear: x is a NumPy array, but the weights are on {w.device}")
-    if dtype.itemsize == 1 or (out is not None and overlaps_itself(out)):
+    if out is not None and overlaps_itself(out):
         return shape, dtype, None
     result = new_layout(shape, dtype) if out is None else layout_of(out)
     offsets = None if bias is None else layout_of(bias)

@@ -22,11 +22,19 @@ from matloom.cpu.kernels.pool import MOST_THREADS
 from matloom.cpu.product import Layout
 from matloom.cpu.threads import Workers
 
+
+def _saturates(dtype: torch.dtype) -> bool:
+    with torch._C._DisableTorchDispatch():  # The first import may come under a mode, such as a tracer's.
+        return torch.full((), 1e30, device="cpu").to(dtype).item() == torch.finfo(dtype).max
+
+
 FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 FLOAT8S = (torch.float8_e4m3fn, torch.float8_e5m2)
 INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8)
 ELEMENTS = {dtype: Element(str(dtype).removeprefix("torch.")) for dtype in (*FLOATS, *FLOAT8S, *INTEGERS)}
 ELEMENTS[torch.bool] = Element("bool")
+# Versions of torch differ in what overflow gives.
+ELEMENTS[torch.float8_e4m3fn] = Element("float8_e4m3fn", saturates=_saturates(torch.float8_e4m3fn))
 
 # What torch.compile's own programs allocate with: it skips the dispatcher, and half of the cost.
 _empty_strided = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]

@@ -113,7 +113,10 @@ def matmul(a: Any, b: Any, out: Any = None, dtype: Any = None) -> Tensor:
         and b.dtype in (FLOAT8S if a.is_cuda else (a.dtype,))
     ):
         # torch has this product on a CPU only, where it keeps the dtype.
-        product = matmul(a, b, None, torch.float32).to(torch.float32 if a.is_cuda else result)
+        if call is multiply:
+            product = multiply(a, b, torch.float32, result)
+        else:
+            product = matmul(a, b, None, torch.float32).to(torch.float32 if a.is_cuda else result)
     elif call is None or result not in _NUMBERS or (dtype is None and b.dtype != result):
         return torch.matmul(*((a, b) if dtype is None else (a.to(dtype), b.to(dtype))), out=out)
     else:
@@ -247,7 +250,7 @@ def _direct(
 ) -> Call | None:
     """The kernel's own call, if nothing stands between it and the result."""
     live = w if isinstance(w, Tensor) else None
-    if dtype not in FLOATS or is_watched():
+    if dtype not in _ALL_FLOATS or is_watched():
         return None
     if out is not None and not (out.ndim and _is_writable(out, (*x.shape[:-1], *w.shape[:1]), x, live, bias)):
         return None
@@ -301,7 +304,7 @@ def linear(
             else _written(call(x, right, bias, out))
         )
     if x.is_floating_point() and (dtype not in FLOATS or (activation and needs_grad(x, live, bias))):
-        # A gradient needs the sums from before the activation, and kernels do not round to float8.
+        # A gradient needs the sums from before the activation, and operators do not round to float8.
         wide = torch.float64 if torch.float64 in (x.dtype, dtype) else torch.float32
         result = ACTIVATIONS[activation](_fused(x, w, bias, None, cast, wide, input_format)).to(dtype)
     else:

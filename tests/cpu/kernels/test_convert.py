@@ -49,18 +49,28 @@ def test_every_narrow_float_widens_exactly(name, dtype):
 
 @TARGETS
 @pytest.mark.parametrize(
-    ("wide", "narrow"), [(np.float32, np.float16), (np.float64, np.float16), (np.float32, ml_dtypes.bfloat16)]
+    ("wide", "narrow"), [(np.float64, np.float16), *((np.float32, narrow) for narrow in NARROW_FLOATS)]
 )
 def test_rounding_is_numpys_at_and_beside_every_tie(name, wide, narrow):
     with np.errstate(all="ignore"):
         exact = every_value(narrow).astype(wide)
         ties = exact / 2 + np.roll(exact, 1) / 2
-        extremes = np.array([65519.99, 65520, 3.4e38, 1e-30] * 2, wide)
+        extremes = np.array(
+            [65519.99, 65520, 3.4e38, 1e-30, 464, -464.01, 61439.99, -61440, np.inf, -np.inf] * 4, wide
+        )
         items = np.concatenate(
             [exact, ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf), extremes]
         )
         expected = items.astype(narrow)
     assert_same(mapped(items, narrow, name), expected)
+
+
+@pytest.mark.parametrize("narrow", [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2])
+def test_float64_is_rounded_to_float8_once(narrow):
+    exact = every_value(narrow)[:121].astype(np.float64)
+    ties = (exact[:-1] + exact[1:]) / 2
+    assert_same(mapped(np.nextafter(ties, np.inf), narrow, None), exact[1:])
+    assert_same(mapped(-np.nextafter(ties, 0), narrow, None), -exact[:-1])
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 from matloom.cpu.targets import Target
@@ -20,6 +21,7 @@ class Element(NamedTuple):
 
     name: str
     swapped: bool = False
+    saturates: bool = False  # For e4m3, which has no infinity: whether overflow gives ±448 and not NaN.
 
     @property
     def storage(self) -> Type:
@@ -48,10 +50,8 @@ def element_of(dtype: np.dtype) -> Element | None:
 
 
 def can_cast(source: Element, to: Element) -> bool:
-    """Floats do not become integers here (what NumPy gives out of range is up to the processor), or float8."""
-    if source.name == to.name:
-        return True
-    return "float8" not in to.name and (to.is_float or to.name == "bool" or not source.is_float)
+    """Floats do not become integers here (what NumPy gives out of range is up to the processor)."""
+    return to.is_float or to.name == "bool" or not source.is_float
 
 
 def _swap_bytes(code: Builder, stored: Value) -> Value:
@@ -80,17 +80,34 @@ def _decode(code: Builder, target: Target, stored: Value, name: str) -> Value:
     return stored
 
 
-def _round_to_odd(code: Builder, wide: Value) -> Value:
-    """float64 to a float32 that still rounds correctly to float16."""
+def _round_to_odd(wide: Value) -> Value:
+    """A float32 that still rounds correctly to float16 and float8."""
+    if wide.type.scalar != F64:
+        return wide.to(F32)
     bits, dropped = wide.view(U64), (1 << 29) - 1
     return ((bits | (bits & dropped) + dropped) & ~dropped).view(F64).to(F32)
 
 
-def _encode(code: Builder, target: Target, number: Value, name: str) -> Value:
-    match name:
+def _round_to_float8(code: Builder, single: Value, to: Element) -> Value:
+    """The nearest code, ties to even."""
+    limits, size = ml_dtypes.finfo(np.dtype(to.name)), abs(single)
+    bits, dropped = size.view(I32), 23 - limits.nmant
+    rounded = bits + ((1 << dropped - 1) - 1) + (bits >> dropped & 1) >> dropped
+    # The code after the largest number is infinity in e5m2, and NaN in e4m3.
+    overflow = 0x7C if to.name == "float8_e5m2" else 0x7E if to.saturates else 0x7F
+    normal = code.minimum(rounded - (126 + limits.minexp << limits.nmant), overflow)
+    # float32 near this power of two has the spacing of the subnormals.
+    subnormal = (size + 2.0 ** (dropped + limits.minexp)).view(I32) & 0xF
+    codes = code.select(size != size, 0x7F, code.select(size < 2.0**limits.minexp, subnormal, normal))
+    return (codes | single.view(I32) >> 24 & 0x80).to(U8)
+
+
+def _encode(code: Builder, target: Target, number: Value, to: Element) -> Value:
+    match to.name:
         case "float16":
-            is_double = number.type.scalar == F64
-            return target.narrow_half(code, _round_to_odd(code, number) if is_double else number.to(F32))
+            return target.narrow_half(code, _round_to_odd(number))
+        case "float8_e4m3fn" | "float8_e5m2":
+            return _round_to_float8(code, _round_to_odd(number), to)
         case "bfloat16":
             single = number.to(F32)
             bits = single.view(U32)
@@ -99,7 +116,7 @@ def _encode(code: Builder, target: Target, number: Value, name: str) -> Value:
             ).to(U16)
         case "bool":
             return (number != 0).to(U8)
-    return number.to(_STORAGE[name])
+    return number.to(to.storage)
 
 
 def cast(code: Builder, target: Target, stored: Value, *chain: Element) -> Value:
@@ -111,8 +128,6 @@ def cast(code: Builder, target: Target, stored: Value, *chain: Element) -> Value
         return _decode(code, target, stored, name)  # Any byte but 0 is true.
     for element in chain[1:]:
         if element.name != name:
-            stored, name = (
-                _encode(code, target, _decode(code, target, stored, name), element.name),
-                element.name,
-            )
+            stored = _encode(code, target, _decode(code, target, stored, name), element)
+            name = element.name
     return _swap_bytes(code, stored) if len(chain) > 1 and chain[-1].swapped else stored
