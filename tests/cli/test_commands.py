@@ -1,5 +1,7 @@
+import io
 import json
 import re
+import sys
 
 import pytest
 
@@ -18,6 +20,19 @@ def test_help_has_an_example(capsys, command):
 def test_help_shows_no_python_types_and_no_doubled_brackets(capsys, command):
     assert main([*command.split(), "--help"]) == 0
     assert re.findall(r"<[\w\[\]]+>|BOOLEAN|\[\[", capsys.readouterr().out) == []
+
+
+@pytest.mark.parametrize(
+    ("encoding", "times"), [("cp1251", "x"), ("cp437", "x"), ("ascii", "x"), ("cp932", "×")]
+)
+def test_output_is_spelled_in_what_its_encoding_has(monkeypatch, encoding, times):
+    for name in ("stdout", "stderr"):
+        monkeypatch.setattr(sys, name, io.TextIOWrapper(io.BytesIO(), encoding, write_through=True))
+    assert main(["plan", "llama-3-8b", "--on", "h100"]) == 0
+    assert f"1 {times} h100" in sys.stdout.buffer.getvalue().decode(encoding)
+    assert [main([command, "--help"]) for command in COMMANDS] == [0] * len(COMMANDS)
+    assert main(["report", "--from", "\u0e01.json"]) == 2
+    assert b"\\u0e01.json: No such file" in sys.stderr.buffer.getvalue()
 
 
 def test_version(capsys):

@@ -22,3 +22,36 @@ def test_memory_is_the_least_that_any_control_group_allows(tmp_path, files, expe
         (tmp_path / name).write_text(text)
     assert physical > 2**28
     assert host.memory_bytes(tmp_path, tmp_path / "membership") == (expected or physical)
+
+
+APPLE_M1 = {
+    "hw.l1dcachesize": 64 << 10,
+    "hw.l2cachesize": 4 << 20,
+    "hw.perflevel0.l1dcachesize": 128 << 10,
+    "hw.perflevel0.l2cachesize": 12 << 20,
+    "hw.perflevel0.cpusperl2": 4,
+}
+INTEL_MAC = {"hw.l1dcachesize": 32 << 10, "hw.l2cachesize": 256 << 10, "hw.l3cachesize": 12 << 20}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "answers", "expected"),
+    [
+        ("aarch64", APPLE_M1, (128 << 10, 3 << 20, 12 << 20)),
+        ("x86_64", INTEL_MAC, (32 << 10, 256 << 10, 12 << 20)),
+        ("aarch64", {}, (32 << 10, 512 << 10, 8 << 20)),
+    ],
+)
+def test_a_macs_caches_are_those_of_a_performance_core(monkeypatch, architecture, answers, expected):
+    monkeypatch.setattr(host, "ARCHITECTURE", architecture)
+    monkeypatch.setattr(host, "_sysctl", lambda name: answers.get(name, 0).to_bytes(8, sys.byteorder))
+    monkeypatch.setattr(sys, "platform", "darwin")
+    assert host.caches.__wrapped__() == expected
+
+
+@pytest.mark.parametrize(
+    ("platform", "name"), [("linux", "lo"), ("darwin", "lo0"), ("win32", "Loopback Pseudo-Interface 1")]
+)
+def test_each_system_has_its_own_name_for_loopback(monkeypatch, platform, name):
+    monkeypatch.setattr(sys, "platform", platform)
+    assert host.loopback_interface() == name

@@ -19,8 +19,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from matloom.cpu.host import loopback_interface
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 PATIENCE = 600
 
 _PRELOADED = [
@@ -90,7 +91,7 @@ def launch(ranks, function, *arguments, joins=True):
         "TORCHELASTIC_USE_AGENT_STORE": "True",
         "WORLD_SIZE": str(ranks),
         "LOCAL_WORLD_SIZE": str(ranks),
-        "GLOO_SOCKET_IFNAME": LOOPBACK,
+        "GLOO_SOCKET_IFNAME": loopback_interface(),
         "MATLOOM_NUM_THREADS": "1",
     }
     started, outcomes, deadline = [], [], time.monotonic() + PATIENCE

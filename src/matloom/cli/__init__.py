@@ -9,6 +9,7 @@ import typer
 
 from matloom import __version__
 from matloom.cli.help import Command, Group
+from matloom.cli.output import tolerate_narrow_encodings
 
 COMMANDS: tuple[str, ...] = (
     "bench",
@@ -67,6 +68,7 @@ def _complaint(error: Exception) -> str | None:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command line and return its exit status. Wrong use gives 2, and one line on stderr."""
+    tolerate_narrow_encodings()
     words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     app = build_app(words[:1] if words[0] in COMMANDS else COMMANDS)
     try:

@@ -5,7 +5,10 @@ rich is imported where it is used, since it takes longer to import than a plan t
 
 from __future__ import annotations
 
+import codecs
+import io
 import json
+import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Annotated
 
@@ -20,6 +23,24 @@ if TYPE_CHECKING:
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
 
 _UNBOUNDED_WIDTH = 1000
+_IN_ASCII = str.maketrans(
+    {"×": "x", "−": "-", "µ": "u", "·": "*", "²": "^2", "±": "+-", "…": "...", "≤": "<="}
+)
+
+
+def _spell_in_ascii(error: UnicodeError) -> tuple[bytes, int]:
+    if not isinstance(error, UnicodeEncodeError):
+        raise error
+    text = error.object[error.start : error.end]
+    return text.translate(_IN_ASCII).encode("ascii", "backslashreplace"), error.end
+
+
+def tolerate_narrow_encodings() -> None:
+    """Spell what the output's encoding lacks in ASCII. Windows redirects output in a code page, such as 1251."""
+    codecs.register_error("matloom.ascii", _spell_in_ascii)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper) and not codecs.lookup(stream.encoding).name.startswith("utf"):
+            stream.reconfigure(errors="matloom.ascii")
 
 
 def console() -> Console:

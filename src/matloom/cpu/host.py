@@ -85,18 +85,34 @@ def cpu_name() -> str:
     return platform.processor() or platform.machine()
 
 
-@cache
-def caches() -> Caches:
+def _sysctl_number(name: str) -> int:
+    return int.from_bytes(_sysctl(name), sys.byteorder)
+
+
+def _apple_cache_sizes() -> dict[int, int]:
+    """Those of the performance cores. The plain `hw` names give the efficiency cores' on Apple silicon."""
+    group = "hw.perflevel0" if _sysctl_number("hw.perflevel0.l2cachesize") else "hw"
+    l1, l2, l3 = (_sysctl_number(f"{group}.{level}cachesize") for level in ("l1d", "l2", "l3"))
+    if ARCHITECTURE != "aarch64":
+        return {1: l1, 2: l2, 3: l3}
+    # A cluster of cores shares its L2, which is also the last level that the system reports.
+    return {1: l1, 2: l2 // (_sysctl_number(f"{group}.cpusperl2") or 1), 3: l3 or l2}
+
+
+def _linux_cache_sizes() -> dict[int, int]:
     sizes = {}
-    if sys.platform == "darwin":
-        for level, name in enumerate(("hw.l1dcachesize", "hw.l2cachesize", "hw.l3cachesize"), 1):
-            sizes[level] = int.from_bytes(_sysctl(name), sys.byteorder)
     for index in range(5):
         folder = _CPU_FOLDER / "cpu0" / "cache" / f"index{index}"
         with suppress(ValueError, KeyError, IndexError):
             if _text(folder / "type") != "Instruction":
                 size = _text(folder / "size")
                 sizes[int(_text(folder / "level"))] = int(size[:-1]) << {"K": 10, "M": 20}[size[-1]]
+    return sizes
+
+
+@cache
+def caches() -> Caches:
+    sizes = _apple_cache_sizes() if sys.platform == "darwin" else _linux_cache_sizes()
     l2 = sizes.get(2) or 512 << 10
     return Caches(sizes.get(1) or 32 << 10, l2, sizes.get(3) or max(l2, 8 << 20))
 
@@ -153,6 +169,11 @@ def parent_started_without(variable: str) -> bool:
     """Whether the parent process is known to have been started without this environment variable."""
     environment = _text(Path(f"/proc/{os.getppid()}/environ"))
     return bool(environment) and f"\0{variable}=" not in f"\0{environment}"
+
+
+def loopback_interface() -> str:
+    """The name by which gloo and NCCL know the interface that stays on this machine."""
+    return {"linux": "lo", "win32": "Loopback Pseudo-Interface 1"}.get(sys.platform, "lo0")
 
 
 def yield_function() -> int:

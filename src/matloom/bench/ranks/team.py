@@ -16,12 +16,12 @@ import torch
 import torch.distributed as dist
 
 from matloom.bench.checks import WrongResult
+from matloom.cpu import host
 
 Result = TypeVar("Result")
 
 TIMEOUT = timedelta(minutes=10)
 
-_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _READY = "ready\n"
 
 
@@ -93,7 +93,7 @@ def _start_ranks(device: str, ranks: int, ending: contextlib.ExitStack) -> None:
     file = os.path.join(ending.enter_context(tempfile.TemporaryDirectory()), "store")
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         if name not in os.environ:
-            os.environ[name] = _LOOPBACK
+            os.environ[name] = host.loopback_interface()
             ending.callback(os.environ.pop, name, None)
     children = []
     for rank in range(1, ranks):
