@@ -1,3 +1,4 @@
+import os
 import sys
 
 import pytest
@@ -55,3 +56,20 @@ def test_a_macs_caches_are_those_of_a_performance_core(monkeypatch, architecture
 def test_each_system_has_its_own_name_for_loopback(monkeypatch, platform, name):
     monkeypatch.setattr(sys, "platform", platform)
     assert host.loopback_interface() == name
+
+
+@pytest.mark.skipif(sys.platform != "win32", reason="needs Windows")
+def test_windows_tells_its_memory_caches_and_cores():
+    sizes = host._windows_cache_sizes()
+    assert 8 << 10 <= sizes[1] < sizes[2] < 2**28 < host.memory_bytes()
+    assert host.caches()[:2] == (sizes[1], sizes[2])
+    assert 1 <= len(host._windows_parts(host._RELATION_CORE)) <= host.cores() <= os.cpu_count()
+
+
+def test_hardware_threads_count_once_in_all_of_windows_processor_groups(monkeypatch):
+    group = [host._WindowsPart(0b11 << 2 * core, 0, 0, 0, 0) for core in range(32)]
+    monkeypatch.delattr(os, "sched_getaffinity", raising=False)
+    monkeypatch.setattr(os, "cpu_count", lambda: 128)
+    monkeypatch.setattr(host, "_windows_parts", lambda relation: group)
+    monkeypatch.setattr(host, "quota", lambda: None)
+    assert host.cores() == 64

@@ -4,6 +4,7 @@ import ctypes
 import math
 import os
 import platform
+import struct
 import sys
 from contextlib import suppress
 from functools import cache
@@ -22,6 +23,9 @@ _CPU_FOLDER = Path("/sys/devices/system/cpu")
 _GROUPS_FOLDER, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _AT_HWCAP, _HWCAP_DOTPROD = 16, 1 << 20
 _PF_FORKNOEXEC = 0x40
+_WINDOWS_PART = struct.Struct("<QI4xB3xII4x")  # SYSTEM_LOGICAL_PROCESSOR_INFORMATION
+_WINDOWS_MEMORY = struct.Struct("<I4xQ48x")  # MEMORYSTATUSEX: its own size, and the physical memory
+_RELATION_CORE, _RELATION_CACHE, _INSTRUCTION_CACHE = 0, 2, 1
 
 
 class Caches(NamedTuple):
@@ -30,6 +34,16 @@ class Caches(NamedTuple):
     l1: int
     l2: int
     l3: int
+
+
+class _WindowsPart(NamedTuple):
+    """A core, a cache or another part of the processor. The last three fields are a cache's."""
+
+    thread_mask: int
+    relation: int
+    level: int
+    size: int
+    kind: int
 
 
 def _text(path: Path) -> str:
@@ -99,6 +113,23 @@ def _apple_cache_sizes() -> dict[int, int]:
     return {1: l1, 2: l2 // (_sysctl_number(f"{group}.cpusperl2") or 1), 3: l3 or l2}
 
 
+def _windows_parts(relation: int) -> list[_WindowsPart]:
+    """Those of the caller's processor group, which has up to 64 hardware threads."""
+    answer = ctypes.create_string_buffer(1 << 16)
+    size = ctypes.c_ulong(len(answer))
+    if sys.platform != "win32" or not ctypes.windll.kernel32.GetLogicalProcessorInformation(
+        answer, ctypes.byref(size)
+    ):
+        return []
+    parts = map(_WindowsPart._make, _WINDOWS_PART.iter_unpack(answer.raw[: size.value]))
+    return [part for part in parts if part.relation == relation]
+
+
+def _windows_cache_sizes() -> dict[int, int]:
+    of_first_core = (part for part in _windows_parts(_RELATION_CACHE) if part.thread_mask & 1)
+    return {part.level: part.size for part in of_first_core if part.kind != _INSTRUCTION_CACHE}
+
+
 def _linux_cache_sizes() -> dict[int, int]:
     sizes = {}
     for index in range(5):
@@ -112,7 +143,9 @@ def _linux_cache_sizes() -> dict[int, int]:
 
 @cache
 def caches() -> Caches:
-    sizes = _apple_cache_sizes() if sys.platform == "darwin" else _linux_cache_sizes()
+    sizes = {"darwin": _apple_cache_sizes, "win32": _windows_cache_sizes}.get(
+        sys.platform, _linux_cache_sizes
+    )()
     l2 = sizes.get(2) or 512 << 10
     return Caches(sizes.get(1) or 32 << 10, l2, sizes.get(3) or max(l2, 8 << 20))
 
@@ -126,9 +159,10 @@ def _control_groups(membership: Path) -> set[Path]:
 def memory_bytes(root: Path = _GROUPS_FOLDER, membership: Path = _MEMBERSHIP) -> int:
     """This machine's memory, or the least that its control groups allow."""
     if sys.platform == "win32":
-        kilobytes = ctypes.c_ulonglong()
-        ctypes.windll.kernel32.GetPhysicallyInstalledSystemMemory(ctypes.byref(kilobytes))
-        return kilobytes.value * 1024
+        # GetPhysicallyInstalledSystemMemory asks the firmware, and fails in many virtual machines.
+        status = ctypes.create_string_buffer(_WINDOWS_MEMORY.pack(_WINDOWS_MEMORY.size, 0))
+        ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
+        return _WINDOWS_MEMORY.unpack_from(status)[1]
     sizes = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
     for group in _control_groups(membership):
         for limit in (root / group / "memory.max", root / "memory" / group / "memory.limit_in_bytes"):
@@ -162,6 +196,8 @@ def cores() -> int:
         )
     else:
         count = os.cpu_count() or 1
+        if group := _windows_parts(_RELATION_CORE):
+            count = math.ceil(count * len(group) / sum(core.thread_mask.bit_count() for core in group))
     return min(count, quota() or count)
 
 
