@@ -35,7 +35,7 @@ def page_path(tmp_path_factory):
     }
     (model := folder / '<b id="x">').mkdir()
     (model / "config.json").write_text(json.dumps(config))
-    results = dataclasses.replace(results, rows=rows, machine=machine)
+    results = dataclasses.replace(results, rows=rows, machine=machine, disturbances=[MARKUP])
     write_text(folder / "page.html", render(results, sources=[MARKUP], plan=plan_findings(str(model))))
     return folder / "page.html"
 
@@ -150,6 +150,109 @@ def test_entries_that_are_not_numbers_are_marked_in_place(page):
     assert page.inner_text("#sequential .current") == "0"
 
 
+def enter(page, row, column):
+    """Makes the result's first element this row of A times this column of B."""
+    size = int(page.input_value("#race-size"))
+    for k, (left, right) in enumerate(zip(row, column, strict=True)):
+        page.locator("#sequential .a input").nth(k).fill(left)
+        page.locator("#sequential .b input").nth(size * k).fill(right)
+
+
+@pytest.mark.parametrize(
+    ("row", "column", "result", "equation"),
+    [
+        ("0.1 0.2 -0.3", "1 1 1", "0", "0.1×1 + 0.2×1 + (-0.3)×1 = 0"),
+        ("1e6 1e-9 -1e6", "1e6 1 1e6", "1e-9", "= 1e-9"),
+        ("1/3 1/3 1/3", "1 1 1", "1", "(1/3)×1 + (1/3)×1 + (1/3)×1 = 1"),
+        ("1e-400 0 0", "2 1 1", "2e-400", "= 2e-400"),
+        ("2/3 0 0", "1 1 1", "0.666667", "≈ 0.66666666666667"),
+    ],
+)
+def test_the_race_computes_with_the_numbers_as_typed(page, row, column, result, equation):
+    enter(page, row.split(), column.split())
+    step(page, 1)
+    assert page.text_content("#sequential .current") == result
+    assert page.text_content("#sequential .sum").strip().endswith(equation)
+    assert page.locator("#sequential [data-rounded]").count() == ("≈" in equation)
+
+
+def test_after_back_the_controls_and_the_pictures_agree(page):
+    for choice, value in (("#race-size", "2"), ("#race-workers", "7"), ("#grid-block", "4")):
+        page.select_option(choice, value)
+    page.goto("about:blank")
+    page.go_back()
+    size, workers, block = map(page.input_value, ("#race-size", "#race-workers", "#grid-block"))
+    assert page.inner_text("#parallel .crew") == f"{workers} workers"
+    assert page.inner_text("#grid-zoom-note") == f"{block} × {block} threads"
+    step(page, 9)
+    assert len(matrix(page, "#sequential .c")) == int(size)
+    assert_right_product(page)
+    assert page.locator(":is(input, select):not([autocomplete=off])").count() == 0
+
+
+CUT_RESULTS = """() => [...document.querySelectorAll(".matrix.c .cell")].filter((cell) => {
+  const [text, box] = [new Range(), cell.getBoundingClientRect()];
+  text.selectNodeContents(cell);
+  const { width, height } = text.getBoundingClientRect();
+  return width > box.width || height > box.height || [...cell.children].some((piece) => piece.offsetHeight > 17);
+}).map((cell) => cell.textContent)"""
+
+
+@pytest.mark.parametrize(("width", "size"), [(320, 6), (375, 3), (375, 6), (700, 6)])
+def test_results_are_whole_or_marked_as_rounded(page, width, size):
+    page.select_option("#race-size", str(size))
+    page.select_option("#race-workers", "16")
+    for row, text in enumerate(("1234.5", "-999999")):
+        page.locator("#sequential .a input").nth(size * row).fill(text)
+    step(page, 3)
+    page.set_viewport_size({"width": width, "height": 667})
+    page.evaluate("new Promise(requestAnimationFrame)")
+    assert page.evaluate(CUT_RESULTS) == []
+    exact, shown = matrix(page, "#parallel .a") @ matrix(page, "#parallel .b"), matrix(page, "#parallel .c")
+    marks = page.eval_on_selector_all("#parallel .c .cell", "all => all.map(c => 'rounded' in c.dataset)")
+    assert marks == (shown != exact).ravel().tolist()
+    assert page.is_visible("#race-rounded") == any(marks)
+    assert shown == pytest.approx(exact, rel=0.05 if width > 320 else 0.5)
+
+
+def test_a_phone_shows_both_sides_of_the_largest_race_with_its_buttons(page):
+    page.set_viewport_size({"width": 375, "height": 667})
+    page.select_option("#race-size", "6")
+    step(page, 9)
+    page.evaluate("document.querySelector('#race .controls').scrollIntoView()")
+    for lane in LANES:
+        playwright.expect(page.locator(f"{lane} .board")).to_be_in_viewport(ratio=1)
+
+
+@pytest.mark.parametrize("width", [320, 375, 740])
+def test_tables_open_on_numbers_and_keep_their_row_names(page, width):
+    page.set_viewport_size({"width": width, "height": 667})
+    page.evaluate("document.querySelectorAll('details').forEach((each) => (each.open = true))")
+    hidden = """(selector) => [...document.querySelectorAll(".scroller")].filter((scroller) => {
+      const [own, box] = [scroller.querySelector(selector), scroller].map((each) => each.getBoundingClientRect());
+      return own.left < box.left - 1 || own.right > box.right + 1;
+    }).map((scroller) => scroller.closest("section").id)"""
+    assert page.evaluate(hidden, "tbody td:not(.words)") == []
+    page.evaluate("document.querySelectorAll('.scroller').forEach((each) => (each.scrollLeft = 9999))")
+    assert page.evaluate(hidden, "tbody tr > :first-child") == []
+
+
+def test_a_clicked_block_stays_chosen_until_escape(page):
+    page.click("#grid .chip")  # 20 in 8 × 8
+    side = page.locator("#grid-whole").bounding_box()["width"]
+    near, far = ({"x": share * side, "y": share * side} for share in (0.1, 0.55))
+    page.click("#grid-whole", position=near)
+    page.hover("#grid-whole", position=far)
+    page.hover("#grid-zoom", position=far)
+    assert [page.inner_text(f"#grid-{name}") for name in ("block-index", "thread")] == ["(0, 0)", "(4, 4)"]
+    page.click("#grid-zoom", position=near)
+    page.hover("#grid-zoom", position=far)
+    assert page.inner_text("#grid-element") == "(0, 0)"
+    page.keyboard.press("Escape")
+    page.hover("#grid-whole", position=far)
+    assert page.inner_text("#grid-block-index") == "(1, 1)"
+
+
 def test_the_grid_counts_threads_and_finds_an_elements_block(page):
     def read(*names):
         return [page.inner_text(f"#grid-{name}") for name in names]
@@ -209,19 +312,47 @@ def test_the_format_widget_shows_errors_and_marks_what_is_no_number(page):
     assert page.get_attribute("#formats-number", "aria-invalid") == "true"
 
 
+@pytest.mark.parametrize(
+    ("number", "scale", "float32", "int8"),
+    [
+        ("1e400", "1", "too large", "100%, clipped"),
+        ("-1e-400", "1", "100%, too small", "100%, too small"),
+        ("1.00000000000000000001", "1", "1e-18%", "1e-18%"),
+        ("1e400/1e399", "1", "exact", "exact"),
+        ("0.3", "0.1", "0.000004%", "exact"),
+        ("2/3", "1/3", "0.000003%", "exact"),
+        ("-inf", "1", "exact", "no such value"),
+        ("nan", "1", "exact", "no such value"),
+    ],
+)
+def test_errors_are_against_the_number_as_typed(page, number, scale, float32, int8):
+    page.fill("#formats-number", number)
+    page.fill("#formats-scale", scale)
+    first, *_, last = page.locator(".encodings .error").all_inner_texts()
+    assert (first, last) == (float32, int8)
+
+
 def test_names_stay_text(page):
     assert page.locator("#x").count() == 0
     assert MARKUP in page.title()
-    for place in (".machine", "#ladder .finding", "#ladder .desktop", "#ladder table", "footer"):
+    for place in (
+        ".machine",
+        "#disturbed",
+        "#ladder .finding",
+        "#ladder .desktop",
+        "#ladder table",
+        "footer",
+    ):
         assert MARKUP in page.text_content(place)
     assert '<b id="x">' in page.text_content("#plan .finding")
 
 
-@pytest.mark.parametrize(("width", "scheme"), [(375, "dark"), (1440, "light")])
+@pytest.mark.parametrize(("width", "scheme"), [(320, "light"), (375, "dark"), (1440, "light")])
 def test_nothing_spills_over_and_the_theme_is_followed(page, width, scheme):
     page.set_viewport_size({"width": width, "height": 800})
     page.emulate_media(color_scheme=scheme)
     page.select_option("#race-size", "6")
+    step(page, 3)
     page.evaluate("document.querySelectorAll('details').forEach((each) => (each.open = true))")
     spilling = """() => [...document.querySelectorAll(".card text, .card .cell, .card td")].filter((node) => {
       const [own, card] = [node, node.closest(".card")].map((each) => each.getBoundingClientRect());

@@ -21,7 +21,8 @@
     return rounded - value === 0.5 && rounded % 2 ? rounded - 1 : rounded;
   }
 
-  function encodeFloat(value, { exponent, fraction, finite }) {
+  // The bits are those that NumPy gives, which reads a number as float64 first.
+  function encodeFloat({ value }, { exponent, fraction, finite }) {
     const negative = value < 0 || Object.is(value, -0);
     const size = Math.abs(value);
     const lowestPower = 2 - 2 ** (exponent - 1);
@@ -40,54 +41,58 @@
     return {
       fields: [[2, negative ? "1" : "0"], [3, bits.slice(0, exponent)], [1, bits.slice(exponent)]],
       stored: negative ? -stored : stored,
+      exact: Number.isFinite(stored) ? Fraction.ofFloat(negative ? -stored : stored) : null,
     };
   }
 
-  function encodeInt8(value, scale) {
-    const rounded = Number.isNaN(value) ? 0 : roundToEven(value / scale);
-    const code = Math.min(Math.max(rounded, -128), 127) + 0; // adding 0 turns -0 into 0
-    const stored = Number((code * scale).toPrecision(15));
-    return { fields: [[4, binary(code & 0xff, 8)]], stored, clipped: code !== rounded };
+  function encodeInt8({ value, exact }, scale) {
+    const rounded = exact ? Number(exact.over(scale).round()) : value || 0;
+    const code = Math.min(Math.max(rounded, -128), 127);
+    const stored = scale.times(new Fraction(BigInt(code)));
+    return { fields: [[4, binary(code & 0xff, 8)]], stored: stored.toNumber(), exact: stored, clipped: code !== rounded };
   }
 
-  function errorText(value, { stored, clipped }) {
-    if (stored === value || Object.is(stored, value)) return "exact";
-    if (!Number.isFinite(value)) return "no such value";
-    if (!Number.isFinite(stored)) return "too large";
-    const percent = 100 * Math.abs((stored - value) / value);
-    const text = percent < 1e-6 ? percent.toExponential(1) : Number(percent.toPrecision(percent < 10 ? 2 : 3));
-    return `${text}%${clipped ? ", clipped" : stored === 0 ? ", too small" : ""}`;
+  function errorText(typed, { stored, exact, clipped }) {
+    if (!typed.exact) return Object.is(stored, typed.value) ? "exact" : "no such value";
+    if (!exact) return "too large";
+    if (exact.equals(typed.exact)) return "exact";
+    const percent = exact.minus(typed.exact).over(typed.exact).abs().times(new Fraction(100n));
+    return `${percent.toText(percent.toNumber() < 10 ? 2 : 3)}%${clipped ? ", clipped" : stored === 0 ? ", too small" : ""}`;
   }
 
-  function row({ id, name }, value, encoding) {
+  function row({ id, name }, typed, encoding) {
     const [line, heading, bits] = [make("tr"), make("th", "words", name), make("td", "words bits")];
     line.dataset.format = id;
     heading.scope = "row";
     for (const [tone, digits] of encoding.fields) bits.append(make("span", `tone-${tone}`, digits));
     const stored = Object.is(encoding.stored, -0) ? "-0" : String(encoding.stored);
-    line.append(heading, bits, make("td", "stored", stored), make("td", "error", errorText(value, encoding)));
+    line.append(heading, bits, make("td", "stored", stored), make("td", "error", errorText(typed, encoding)));
     return line;
   }
 
+  // `value` is the nearest float64. Infinity and NaN have no `exact`.
   function readNumber(text) {
     const [, sign, word] = plainText(text).toLowerCase().match(/^([+-]?)(.*)$/s);
-    return WORDS.has(word) ? (sign === "-" ? -1 : 1) * WORDS.get(word) : parseNumber(text);
+    const unit = sign === "-" ? -1 : 1;
+    if (WORDS.has(word)) return { value: unit * WORDS.get(word), exact: null };
+    const exact = Fraction.parse(text);
+    return exact && { value: exact.top === 0n ? unit * 0 : exact.toNumber(), exact };
   }
 
   function draw() {
-    const [value, scale] = [readNumber(numberInput.value), parseNumber(scaleInput.value)];
-    const scaleIsValid = scale > 0 && Number.isFinite(scale);
-    markValid(numberInput, value !== null);
+    const [typed, scale] = [readNumber(numberInput.value), Fraction.parse(scaleInput.value)];
+    const scaleIsValid = scale?.toNumber() > 0 && Number.isFinite(128 * scale.toNumber());
+    markValid(numberInput, typed !== null);
     markValid(scaleInput, scaleIsValid);
     let problem = scaleIsValid ? "" : "The scale is a number above zero, such as 0.05.";
-    if (value === null) problem = "Type a number such as -2.5, 1e-8 or 1/3, with a point and no commas.";
+    if (typed === null) problem = "Type a number such as -2.5, 1e-8 or 1/3, with a point, no commas and an exponent under 10000.";
     byId("formats-problem").textContent = problem;
     const body = document.querySelector(".encodings tbody");
     body.classList.toggle("stale", Boolean(problem));
     if (problem) return;
     body.replaceChildren(
-      ...FLOATS.map((format) => row(format, value, encodeFloat(value, format))),
-      row({ id: "int8", name: "int8" }, value, encodeInt8(value, scale)),
+      ...FLOATS.map((format) => row(format, typed, encodeFloat(typed, format))),
+      row({ id: "int8", name: "int8" }, typed, encodeInt8(typed, scale)),
     );
   }
 

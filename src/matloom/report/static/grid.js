@@ -9,6 +9,7 @@
   const [sizeInput, blockChoice, whole, zoom] = ["size", "block", "whole", "zoom"].map((name) => byId(`grid-${name}`));
   let [size, block, blocks] = [0, 0, 0];
   let at = [300, 421]; // the chosen thread's row and column in the grid
+  const held = new Set(); // the views in which a choice was made, and which no longer follow the mouse
 
   const clamp = (value, count) => Math.min(Math.max(Math.floor(value), 0), count - 1);
   const corner = () => at.map((index) => index - (index % block));
@@ -68,6 +69,7 @@
     block = Number(blockChoice.value);
     blocks = Math.ceil((size ||= 1) / block);
     at = at.map((index) => clamp(index, size));
+    held.clear();
     draw();
   }
 
@@ -79,11 +81,21 @@
       at = shares.map((share, i) => origin[i] + clamp(share * side, side));
       draw();
     };
-    view.addEventListener("pointermove", point);
-    view.addEventListener("pointerdown", point);
+    // A chosen block still lets the mouse wander over its threads.
+    const hold = () => (view === whole ? held.add(whole).delete(zoom) : held.add(whole).add(zoom));
+    view.addEventListener("pointermove", (event) => {
+      if (event.pointerType === "mouse" && !held.has(view)) point(event);
+    });
+    // Not on pointerdown, with which a finger also starts to scroll.
+    view.addEventListener("pointerup", (event) => {
+      hold();
+      point(event);
+    });
     view.addEventListener("keydown", (event) => {
+      if (event.key === "Escape") held.clear();
       if (!(event.key in ARROWS)) return;
       event.preventDefault();
+      hold();
       at = at.map((index, i) => index + ARROWS[event.key][i] * (view === whole ? block : 1));
       draw();
     });

@@ -6,6 +6,8 @@
   const LARGEST_ENTRY = 1e6;
   const STEP_MS = 1100;
   const TONES = 8;
+  const MOST_DIGITS = 14;
+  const DIGIT_PIXELS = 5.2; // the width of a digit in the smallest type
 
   const [play, step, reset, sizeChoice, workersChoice, status] = [
     "play", "step", "reset", "size", "workers", "status",
@@ -24,21 +26,50 @@
   let steps = 0;
   let timer = null;
 
+  const entries = new Map(); // by their text
   function entry(name, i, j) {
-    const value = parseNumber(typed[name][i][j]);
-    return value !== null && Math.abs(value) <= LARGEST_ENTRY ? value : NaN;
+    const text = typed[name][i][j];
+    if (!entries.has(text)) {
+      const value = Fraction.parse(text);
+      entries.set(text, value && Math.abs(value.toNumber()) <= LARGEST_ENTRY ? value : null);
+    }
+    return entries.get(text);
   }
 
-  const terms = (i, j) => upTo(size()).map((k) => [entry("a", i, k), entry("b", k, j)]);
-  const element = (i, j) => terms(i, j).reduce((sum, [left, right]) => sum + left * right, 0);
-  const show = (value) => (Number.isNaN(value) ? "?" : String(Number(value.toPrecision(14))));
-  const factor = (value) => (value < 0 ? `(${show(value)})` : show(value));
+  // Null while one of its entries is no number.
+  function element(i, j) {
+    const terms = upTo(size()).map((k) => [entry("a", i, k), entry("b", k, j)]);
+    if (terms.flat().includes(null)) return null;
+    return terms.map(([left, right]) => left.times(right)).reduce((sum, term) => sum.plus(term));
+  }
+
+  function factor(name, i, j) {
+    const text = entry(name, i, j) ? plainText(typed[name][i][j]) : "?";
+    return /^[+-]|\//.test(text) ? `(${text})` : text;
+  }
+
+  // With as many digits as fit in `room` characters. Failing that, the exponent gets a line of its own.
+  function fitted(value, room) {
+    for (let digits = MOST_DIGITS; digits > 1; digits -= 1) {
+      const text = value.toText(digits);
+      if (text.length <= room) return text;
+    }
+    return [3, 2].map((digits) => value.toText(digits, true)).find((text) => text.indexOf("e") <= room) ?? value.toText(1, true);
+  }
+
+  function written(value, room = Infinity) {
+    if (!value) return { text: "?", rounded: false };
+    const text = fitted(value, room);
+    return { text, rounded: !Fraction.parse(text)?.equals(value) };
+  }
+
+  const equation = ({ text, rounded }) => `${rounded ? "≈" : "="} ${text}`;
   const toneOf = (worker) => `tone-${(worker % TONES) + 1}`;
 
   function firstBadEntry() {
     for (const name of "ab") {
       for (const i of upTo(size())) {
-        const j = upTo(size()).find((column) => Number.isNaN(entry(name, i, column)));
+        const j = upTo(size()).find((column) => !entry(name, i, column));
         if (j !== undefined) return `${name.toUpperCase()}, row ${i + 1}, column ${j + 1}`;
       }
     }
@@ -62,7 +93,6 @@
 
   function build() {
     byId("race").style.setProperty("--side", size());
-    byId("race").classList.toggle("large", size() > 3);
     for (const lane of lanes) {
       lane.cells = {};
       for (const name of "abc") {
@@ -89,11 +119,35 @@
     cell.style.setProperty("--length", text.length);
   }
 
+  const computed = (lane) => Math.min(steps * lane.workers(), size() ** 2);
+
+  function writeResults() {
+    const places = upTo(size()).flatMap((i) => upTo(size()).map((j) => [i, j]));
+    const values = places.map(([i, j]) => element(i, j));
+    // An entry that is half typed moves nothing.
+    const large = size() > 3 || values.some((value) => written(value).text.length > 3);
+    if (large || !values.includes(null)) byId("race").classList.toggle("large", large);
+    const room = Math.floor((lanes[0].cells.c[0][0].clientWidth - 1) / DIGIT_PIXELS);
+    for (const [index, [i, j]] of places.entries()) {
+      const value = values[index];
+      const short = written(value, room);
+      for (const lane of lanes) {
+        const [cell, shown] = [lane.cells.c[i][j], index < computed(lane)];
+        const pieces = short.text.split(/(?=e)/).map((piece) => make("span", "", piece));
+        cell.replaceChildren(...(shown ? pieces : []));
+        cell.toggleAttribute("data-rounded", shown && short.rounded);
+        fit(cell, cell.textContent);
+        if (shown && short.rounded) cell.title = equation(written(value));
+      }
+    }
+    byId("race-rounded").hidden = !document.querySelector("#race [data-rounded]");
+  }
+
   function sumLine({ worker, i, j }) {
     const line = make("li", toneOf(worker));
-    const pieces = terms(i, j).map(([left, right], k) => `${k ? "+ " : ""}${factor(left)}×${factor(right)}`);
+    const pieces = upTo(size()).map((k) => `${k ? "+ " : ""}${factor("a", i, k)}×${factor("b", k, j)}`);
     const sum = make("span", "sum");
-    [...pieces, `= ${show(element(i, j))}`].forEach((piece, k) => {
+    [...pieces, equation(written(element(i, j)))].forEach((piece, k) => {
       const term = make(k < size() ? "span" : "strong", "term", piece);
       term.style.animationDelay = `${(0.5 * STEP_MS * k) / size()}ms`;
       sum.append(term, " ");
@@ -104,7 +158,7 @@
 
   function drawLane(lane) {
     const [n, workers] = [size(), lane.workers()];
-    const done = Math.min(steps * workers, n * n);
+    const done = computed(lane);
     const jobs = upTo(workers)
       .map((worker) => ({ worker, index: (steps - 1) * workers + worker }))
       .filter(({ index }) => index >= 0 && index < n * n)
@@ -115,16 +169,14 @@
         for (const name of "ab") {
           const input = lane.cells[name][i][j];
           if (input.value !== typed[name][i][j]) input.value = typed[name][i][j];
-          markValid(input, !Number.isNaN(entry(name, i, j)));
+          markValid(input, entry(name, i, j) !== null);
           fit(input, input.value);
         }
         light(lane.cells.a[i][j], jobs.filter((job) => job.i === i), "to bottom");
         light(lane.cells.b[i][j], jobs.filter((job) => job.j === j), "to right");
         const [result, index] = [lane.cells.c[i][j], i * n + j];
         const current = jobs.some((job) => job.i === i && job.j === j);
-        result.textContent = index < done ? show(element(i, j)) : "";
         result.className = index < done ? `cell ${current ? "current" : "done"} ${toneOf(index % workers)}` : "cell";
-        fit(result, result.textContent);
       }
     }
 
@@ -145,6 +197,7 @@
     const bad = firstBadEntry();
     if (bad || steps === slow) pause();
     lanes.forEach(drawLane);
+    writeResults();
     // aria-disabled rather than disabled, which would drop the keyboard's focus.
     step.setAttribute("aria-disabled", String(Boolean(bad) || steps === slow));
     play.setAttribute("aria-disabled", String(Boolean(bad)));
@@ -189,5 +242,6 @@
   reset.addEventListener("click", restart);
   workersChoice.addEventListener("change", restart);
   sizeChoice.addEventListener("change", build);
+  addEventListener("resize", writeResults);
   build();
 })();
