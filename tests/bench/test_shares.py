@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+import time
 import types
 
 import numpy as np
@@ -110,6 +111,18 @@ def test_many_unsteady_rows_are_a_disturbance(spreads, signs):
         Measured(Row(suite="s", group="g", label="l", threads=1, seconds=1, spread=each)) for each in spreads
     ]
     assert len(list(ledger.disturbances())) == signs
+
+
+def test_a_thread_that_is_kept_from_its_core_is_a_disturbance(monkeypatch, capsys):
+    def kept_waiting(a, b):
+        time.sleep(0.01)
+        return a @ b
+
+    monkeypatch.setattr("matloom.bench.shares._SHORTEST_WATCH", 0.01)
+    monkeypatch.setattr("matloom.matmul", kept_waiting)
+    monkeypatch.setattr(time, "thread_time", lambda: 0.0)
+    assert main(["bench", "--shape", "3x3x3", "--threads", "1"]) == 0
+    assert "disturbed: matloom waited for a core for 100%" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("target", "narrow"), [("avx2", "float32"), ("avx512_bf16", "bfloat16")])

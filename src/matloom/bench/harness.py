@@ -16,6 +16,7 @@ from matloom.bench.checks import WrongResult
 from matloom.bench.results import Peer, Results, Roof, Row
 from matloom.bench.shares import Ledger, Measured
 from matloom.bench.timing import Entrant
+from matloom.cpu import host
 
 Progress = Callable[[int, int, str], None]  # cases done, cases in all, the next one's label
 
@@ -95,6 +96,9 @@ class Run:
 
     def _contest_row(self, suite: str, case: Case, contest: Contest) -> Row:
         ours, *rivals = contest.entrants
+        # With more threads than cores, or on a GPU, waiting is part of the work.
+        if case.device == "cpu" and case.threads <= host.cores():
+            ours = self._ledger.occupancy.watching(ours)
         checked = [_check(ours, contest)]
         for rival in rivals:
             try:

@@ -10,10 +10,13 @@ from typing import NamedTuple
 from matloom.bench import limits
 from matloom.bench.results import Roof, Row
 from matloom.bench.tables import figure, plural
+from matloom.bench.timing import Occupancy
 
 _BANDWIDTH = "bandwidth"  # a limit's name; the others are precisions
 _NOISE = 1.1  # rates within this factor of each other agree
 _UNSTEADY_SPREAD = 0.1
+_MOST_WAITING = 0.2
+_SHORTEST_WATCH = 0.3  # seconds; some systems count a thread's time in ticks of 16 ms
 
 Place = tuple[str, int]  # a device, and a number of threads
 Rates = dict[str, float]  # per second, by limit
@@ -52,6 +55,7 @@ class Ledger:
 
     def __init__(self) -> None:
         self.measured: list[Measured] = []
+        self.occupancy = Occupancy()
         self._probes: dict[Place, list[Roof]] = {}
 
     def add_probe(self, roof: Roof) -> None:
@@ -92,6 +96,9 @@ class Ledger:
                 )
             if place[0] == "cpu":
                 yield from self._beaten_limits(place)
+        busy = self.occupancy.busy_seconds
+        if busy > _SHORTEST_WATCH and (waiting := 1 - self.occupancy.core_seconds / busy) > _MOST_WAITING:
+            yield f"matloom waited for a core for {waiting:.0%} of its time"
         spreads = [each.row.spread for each in self.measured]
         unsteady = sum(spread > _UNSTEADY_SPREAD for spread in spreads)
         if 4 * unsteady > len(spreads):

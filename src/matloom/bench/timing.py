@@ -7,9 +7,9 @@ import gc
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 Call = Callable[[], Any]
@@ -43,6 +43,25 @@ class Effort:
 
 QUICK = Effort(turn_seconds=0.01, case_seconds=0.3, fewest_rounds=3, most_rounds=5)
 THOROUGH = Effort(turn_seconds=0.02, case_seconds=1.2, fewest_rounds=3, most_rounds=11)
+
+
+@dataclass
+class Occupancy:
+    """How long the calling thread had work, and for how much of that it had a core."""
+
+    busy_seconds: float = 0.0
+    core_seconds: float = 0.0
+
+    def watching(self, entrant: Entrant) -> Entrant:
+        @contextlib.contextmanager
+        def setting() -> Iterator[None]:
+            with entrant.setting():
+                began, used = time.perf_counter(), time.thread_time()
+                yield
+                self.core_seconds += time.thread_time() - used
+                self.busy_seconds += time.perf_counter() - began
+
+        return replace(entrant, setting=setting)
 
 
 def wall_clock(call: Call, count: int) -> float:
