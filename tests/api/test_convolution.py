@@ -107,10 +107,21 @@ def test_unusual_arrays_are_read_as_their_values():
     assert np.array_equal(max_pool2d(small, 2), max_pool2d(small.astype(np.float32), 2).astype(small.dtype))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_mean_of_millions_loses_no_bits(dtype):
+    for number in random(3, dtype=dtype):
+        x = np.broadcast_to(number, (1, 5000, 5000))
+        assert avg_pool2d(x, 5000).item() == number
+
+
 def test_huge_steps_cost_nothing():
     x, w = random(1, 8, 3, 3), random(8, 1, 3, 3)
     result = conv2d(x, w, padding=10**8, dilation=10**8, groups=8)
     assert_near(result, x.astype(np.float64) * w[:, :, 1:2, 1])
+    x = random(40, 8, 3, 3)  # Its padded pixels are more than 64 bits count.
+    result = conv2d(x, w, padding=10**9, stride=10**9, groups=8)
+    assert_near(result[..., 1:2, 1:2], convolved(x, w, groups=8))
+    assert np.count_nonzero(result) == 40 * 8
     assert np.array_equal(max_pool2d(x, 1, stride=2**31 - 1), x[..., :1, :1])
 
 

@@ -40,6 +40,7 @@ _UNZIPPED_WIDTH = 64  # Its multiples are whole tiles on every target.
 _SEGMENTED_ROWS = 96
 _SEGMENT_KEYS = 512  # At least.
 _ENOUGH_TASKS = 64
+_MOST_PARTIAL_BYTES = 32 << 20
 
 
 class Forward(Plan):
@@ -70,9 +71,10 @@ class Forward(Plan):
 
     def _job(self, keys: int) -> tuple[bytes, int]:
         """For up to twice so many keys: the job without its tail, and the bytes of its partial results."""
-        segments = 1
+        segments, task_bytes = 1, self.rows * (round_up(self.value_width, RUN) + RUN) * self.total.size
         if self.rows <= _SEGMENTED_ROWS:
-            segments = max(1, min(keys // _SEGMENT_KEYS, _ENOUGH_TASKS // self.items))
+            most_tasks = min(_ENOUGH_TASKS, _MOST_PARTIAL_BYTES // task_bytes)
+            segments = max(1, min(keys // _SEGMENT_KEYS, most_tasks // self.items))
         tasks = self.items * ceil_divide(self.queries, self._settings.geometry.token_block) * segments
         cycles = self.cycles_per_key * (keys + 8)
         stage = Stage(
@@ -83,8 +85,9 @@ class Forward(Plan):
             threads=int(cycles / CYCLES_PER_THREAD),
             steps=1 + (segments > 1),
         )
-        partials = tasks * self.rows * (round_up(self.value_width, RUN) + RUN) * (segments > 1)
-        return threads.job([stage], self.workers, is_long=cycles > LONG_CYCLES), partials * self.total.size
+        partial_bytes = tasks * task_bytes * (segments > 1)
+        job = threads.job([stage], self.workers, is_long=cycles > LONG_CYCLES, workspace_bytes=partial_bytes)
+        return job, partial_bytes
 
     def _token_block(self) -> int:
         if self.rows <= _SEGMENTED_ROWS:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from matloom.cpu import implicit, threads, windows
+from matloom.cpu import implicit, large_windows, threads, windows
 from matloom.cpu.images import Convolution, Images, slides
 from matloom.cpu.kernels.digits import Digit
 from matloom.cpu.kernels.windows import Reduction
@@ -66,8 +66,9 @@ def _prepared(
     target, run = current(), threads.runner()
     plans = [_stages(target, part, workers.threads, may_transform) for part in parts if part.out.size]
     is_long = sum(cycles for *_, cycles in plans) > LONG_CYCLES
-    job = threads.job([stage for stages, *_ in plans for stage in stages], workers, is_long=is_long)
     workspace_bytes = max((size for _, size, _ in plans), default=0)
+    stages = [stage for some, *_ in plans for stage in some]
+    job = threads.job(stages, workers, is_long=is_long, workspace_bytes=workspace_bytes)
     if not workspace_bytes:
         return lambda x, w, out, bias=None: run(job, w, x, out, bias, x, w, out, bias)
     direct = cache(lambda: _prepared(parts, workers, may_transform=False))
@@ -124,6 +125,7 @@ def prepare_pooling(
         )
     window = source.first("batch")._replace(height=Digit(size[0], 0), width=Digit(size[1], 0))
     pooling = Convolution(source, window, result, *slides(sliding))
-    stage = windows.stage(target, pooling, reduction, workers.threads)
-    job = threads.job([stage], workers, is_long=windows.cycles(target, pooling) > LONG_CYCLES)
+    method = large_windows if large_windows.applies(pooling) else windows
+    stage = method.stage(target, pooling, reduction, workers.threads)
+    job = threads.job([stage], workers, is_long=method.cycles(target, pooling) > LONG_CYCLES)
     return lambda x, out: run(job, x, None, out, None)

@@ -25,6 +25,9 @@ from matloom.jit import I64, PTR, once
 
 TASK = (PTR, PTR, I64, PTR, I64)
 
+MOST_BYTES = 64 << 20  # That an operation takes beyond its operands and results, on up to 64 threads.
+
+_BYTES_PER_THREAD = 5 << 18  # On more.
 _METH_FASTCALL = 0x80
 
 
@@ -59,10 +62,17 @@ def _flatten(settings: Sequence[Any], words: list[int]) -> None:
             words.append(item)
 
 
-def job(stages: Sequence[Stage], workers: Workers, *, is_long: bool = True) -> bytes:
-    """The stages in the form that `run` takes, which can be kept and run again. A long job releases the GIL."""
-    threads = [max(1, min(workers.threads, stage.threads, stage.tasks)) for stage in stages]
+def job(
+    stages: Sequence[Stage], workers: Workers, *, is_long: bool = True, workspace_bytes: int = 0
+) -> bytes:
+    """The stages in the form that `run` takes, which can be kept and run again. A long job releases the GIL.
+
+    It uses fewer threads where their scratch memory and the caller's workspace would come to too much.
+    """
     scratch = max((stage.scratch_bytes for stage in stages), default=0)
+    room = (MOST_BYTES if workers.threads <= 64 else workers.threads * _BYTES_PER_THREAD) - workspace_bytes
+    most = min(workers.threads, room // max(scratch, 1))
+    threads = [max(1, min(most, stage.threads, stage.tasks)) for stage in stages]
     words = [
         *pool.JobHeader(len(stages), max(threads, default=1), scratch, is_long, *(workers.team or (0, 0)))
     ]

@@ -29,7 +29,9 @@ from matloom.formats.layout import ceil_divide
 _TILE_BLOCK, _FILTER_BLOCK = 24, 32  # Their planes of sums take a tenth of a megabyte.
 _MOST_IN_A_ROUND = 96  # Tiles. Transforming the filters again for so many adds a twentieth.
 _MOST_FILTER_BYTES = 10 << 20  # Transformed filters are shared while they may fit the last cache.
-_MOST_INPUT_BYTES = 24 << 20
+_MOST_WORKSPACE_BYTES = 24 << 20
+_MOST_OWN_INPUT_BYTES = 40 << 20  # Over all threads, up to 64, where each transforms its own tiles.
+_MOST_CHANNELS = 1 << 17  # One tile of them fits the workspace.
 _MOST_DILATION = 6
 _CYCLES_PER_THREAD = 20_000
 
@@ -44,10 +46,18 @@ class Winograd:
         self.down, self.across = ceil_divide(out.height.size, TILE), ceil_divide(out.width.size, TILE)
         self.tiles = out.batch.size * self.down * self.across
         self.shape, self.lanes = tile_shape(target, ROW_BLOCK), target.lanes(FLOAT32.storage)
-        shared_bytes = 4 * PLANES * self.channels * self.filters
-        self.shares_filters = self.tiles > _MOST_IN_A_ROUND and shared_bytes <= _MOST_FILTER_BYTES
+        self.tile_bytes, self.filter_unit = (
+            4 * PLANES * self.channels,
+            max(self.shape[1] * self.lanes, OVERRUN),
+        )
+        self.shares_filters = (
+            self.tiles > _MOST_IN_A_ROUND
+            and self.tile_bytes * self.filters <= _MOST_FILTER_BYTES
+            and self.tile_bytes * round_up(self.filters, max(self.filter_unit, _FILTER_BLOCK))
+            <= _MOST_WORKSPACE_BYTES
+        )
         self.chunk = even_block(self.channels, CHUNK // (1 if self.shares_filters else 2), OVERRUN)
-        most = _MOST_INPUT_BYTES // (4 * PLANES * round_up(self.channels, self.chunk))
+        most = _MOST_WORKSPACE_BYTES // (4 * PLANES * round_up(self.channels, self.chunk))
         self.round = even_block(self.tiles, min(_MOST_IN_A_ROUND, most), 1)
 
     @staticmethod
@@ -59,7 +69,7 @@ class Winograd:
             and down.dilation == across.dilation
             and abs(down.dilation) <= _MOST_DILATION
             and convolution.total == FLOAT32
-            and w.channels.size > 1
+            and 1 < w.channels.size <= _MOST_CHANNELS
         )
 
     @property
@@ -87,14 +97,12 @@ class Winograd:
         """The stages, whose operands are `winograd.Operands`, and the bytes of their workspace."""
         target, convolution, chunk, (rows, vectors) = self.target, self.convolution, self.chunk, self.shape
         threads = max(1, min(threads, int(self.cycles / _CYCLES_PER_THREAD)))
-        tile_block, filter_block = (
-            self.round,
-            even_block(self.filters, _FILTER_BLOCK, max(vectors * self.lanes, OVERRUN)),
-        )
+        tile_block, filter_block = self.round, even_block(self.filters, _FILTER_BLOCK, self.filter_unit)
         if self.shares_filters:
-            tile_block = even_block(self.tiles, min(_TILE_BLOCK, ceil_divide(self.tiles, 2 * threads)), rows)
+            most = min(_TILE_BLOCK, _MOST_OWN_INPUT_BYTES // min(threads, 64) // self.tile_bytes)
+            tile_block = even_block(self.tiles, min(most, ceil_divide(self.tiles, 2 * threads)), rows)
         elif self.filters < 2 * threads * filter_block:
-            filter_block = max(vectors * self.lanes, OVERRUN)
+            filter_block = self.filter_unit
         chunks, blocks = ceil_divide(self.channels, chunk), ceil_divide(self.filters, filter_block)
         input_plane, sums_plane = (odd_lines(4 * tile_block * each) for each in (chunk, filter_block))
         filter_plane = odd_lines(4 * chunk * filter_block)
