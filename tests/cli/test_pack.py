@@ -219,7 +219,7 @@ def test_errors_on_a_real_model():
         path = huggingface_hub.hf_hub_download(model, "model.safetensors")
     except Exception as error:
         pytest.skip(f"the hub is unreachable: {error}")
-    with open_checkpoint(path) as (readers, _):
+    with open_checkpoint(path) as readers:
         matrices = [readers[name].read(name) for name in readers if "layers.15." in name and "proj" in name]
     assert len(matrices) == 7
     for w in matrices:

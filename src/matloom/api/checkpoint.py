@@ -102,8 +102,8 @@ def pack_checkpoint(
     `announce` hears each tensor's name before its turn, with the share of the work that is done.
     """
     scheme = get_format(format)
-    with open_checkpoint(source) as (readers, inputs):
-        if is_among(output, inputs):
+    with open_checkpoint(source) as readers:
+        if is_among(output, readers.files):
             raise ValueError(
                 f"{output}: is the source or a part of it, and would be lost; name another output"
             )

@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
 
 from matloom.formats.container import Reader
 from matloom.formats.file import WEIGHTS_KEY
@@ -143,11 +142,11 @@ def model_files(source: str, *, with_weights: bool = True) -> Iterator[Path]:
             yield from folder.glob(pattern)
 
 
-class Checkpoint(NamedTuple):
-    """The open file that holds each tensor, by the tensor's name, and all files that belong to the source."""
+class Checkpoint(dict[str, Reader]):
+    """The open file that holds each tensor, by the tensor's name. `files` are all that belong to the source."""
 
-    readers: dict[str, Reader]
-    files: list[Path]
+    def __init__(self, files: list[Path]) -> None:
+        self.files = files
 
 
 @contextmanager
@@ -158,7 +157,8 @@ def open_checkpoint(source: str) -> Iterator[Checkpoint]:
     if promised:
         files = [index.parent / shard for shard in sorted(set(promised.values()))]
     with ExitStack() as stack:
-        readers: dict[str, Reader] = {}
+        # Other weights in the folder may be an earlier output.
+        readers = Checkpoint([index, *files, *model_files(source, with_weights=False)])
         for path in files:
             reader = stack.enter_context(closing(Reader(str(path))))
             if _is_packed(reader):
@@ -169,5 +169,4 @@ def open_checkpoint(source: str) -> Iterator[Checkpoint]:
         for name, shard in promised.items():
             if name not in readers:
                 raise ValueError(f"{index}: lists {name!r}, which {shard} does not hold")
-        # Other weights in the folder may be an earlier output.
-        yield Checkpoint(readers, [index, *files, *model_files(source, with_weights=False)])
+        yield readers
