@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Settings that would hold OpenBLAS back are dropped, so that the peers run at their best.
 FAIR := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
 
-.PHONY: bench picture test lint stress test-arm test-gpu test-wheel test-oldest
+.PHONY: bench picture test lint stress test-arm test-windows test-gpu test-wheel test-oldest
 
 .venv/core: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
@@ -36,6 +36,9 @@ stress: .venv/dev
 
 test-arm: .venv/core
 	scripts/test-arm $(BIN)/python
+
+test-windows: .venv/core
+	scripts/test-windows $(BIN)/python $(ARGS)
 
 # It installs nothing, so that it also runs on a host that has PyTorch and Triton but no network.
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))

@@ -138,6 +138,7 @@ def test_hub_models_are_fetched_and_failures_point_to_the_offline_ways(tmp_path)
         "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
         "HF_HOME": str(tmp_path),
         "HF_HUB_DISABLE_TELEMETRY": "1",
+        "HF_HUB_DISABLE_SYMLINKS": "1",  # Wine claims to make links, and makes none.
         **dict.fromkeys(("NO_PROXY", "no_proxy"), "127.0.0.1"),
     }
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
