@@ -1,3 +1,4 @@
+import os
 import sys
 from pathlib import Path
 
@@ -7,8 +8,9 @@ from support.processes import run
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks, and reads /proc")
 def test_a_short_stress_run():
-    program = "sys.argv[1:] = ['--seconds', '12']\nfrom support.stress import main\nassert not main()"
-    summary = run(program, PYTHONPATH=str(Path(__file__).parent), OPENBLAS_NUM_THREADS="1")
+    program = "sys.argv[1:] = ['--seconds', '12']\nfrom support.stress import main\nsys.exit(main())"
+    path = os.pathsep.join([str(Path(__file__).parent), *sys.path])
+    summary = run(program, PYTHONPATH=path, OPENBLAS_NUM_THREADS="1")
     assert int(summary.split()[0]) >= 8
 
 

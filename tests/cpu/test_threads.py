@@ -144,6 +144,9 @@ def test_fork_and_exit_while_another_thread_is_in_a_call():
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_idle_workers_fall_asleep():
     program = """
+        matloom.set_threads(1)  # So that the threads that compile have come and gone.
+        matloom.matmul(np.ones((512, 512), np.float32), np.ones((512, 512), np.float32))
+        matloom.set_threads(4)
         before = set(os.listdir("/proc/self/task"))
         matloom.matmul(np.ones((512, 512), np.float32), np.ones((512, 512), np.float32))
         workers = set(os.listdir("/proc/self/task")) - before

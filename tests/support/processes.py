@@ -20,7 +20,7 @@ def finish(process):
         output, errors = process.communicate(timeout=300)
     finally:
         process.kill()
-    assert process.returncode == 0, errors
+    assert process.returncode == 0, output + errors
     return output.strip()
 
 

@@ -1,6 +1,7 @@
 """Random operations against their references, beside guard pages, from eight threads at once.
 
-Meanwhile the main thread changes the number of threads, forks, and is interrupted as by Ctrl-C.
+Meanwhile the main thread changes the number of threads, forks, and is interrupted as by Ctrl-C. The kernel
+cache starts empty, so all this also meets compiles, and new processes play the scenarios of `cold`.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import itertools
 import os
 import signal
 import sys
+import tempfile
 import threading
 import time
 import traceback
@@ -20,7 +22,7 @@ import numpy as np
 import matloom
 from matloom.cpu import native
 from matloom.formats import FORMATS
-from support import images, sequences
+from support import cold, images, sequences
 from support.products import LAYOUTS, assert_product, laid_out, random_matrix
 
 CALLERS = 8
@@ -92,6 +94,7 @@ class Stress:
         self.operations = [product] * 4 + [layer] + [convolution, attention, recurrence] * (not is_short)
         wider = [np.float64, np.float16, ml_dtypes.bfloat16, np.int8, np.int32, np.bool_]
         self.dtypes = [np.float32] + wider * (not is_short)
+        self.cold_starts = []
 
     def one(self):
         number = next(self.numbers)
@@ -127,6 +130,17 @@ class Stress:
         except KeyboardInterrupt:
             pass
 
+    def start_cold(self, scenario, seed):
+        """One at a time, on a thread, so that forks and interruptions keep their pace."""
+
+        def play():
+            if failure := cold.failure(scenario, seed):
+                self.failures.append(failure)
+
+        if not (self.cold_starts and self.cold_starts[-1].is_alive()):
+            self.cold_starts.append(threading.Thread(target=play))
+            self.cold_starts[-1].start()
+
 
 def resident_bytes():
     """Less what compiled kernels may take: there are only so many of those."""
@@ -140,28 +154,40 @@ def main():
     parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as os.environ["MATLOOM_CACHE_DIR"]:
+        return run(options)
+
+
+def run(options):
     faulthandler.enable()
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     stress, rng, memory = Stress(options.seed, options.seconds < 60), np.random.default_rng(options.seed), []
     callers = [threading.Thread(target=stress.call) for _ in range(CALLERS)]
-    end = time.monotonic() + options.seconds
+    end, rounds = time.monotonic() + options.seconds, 0
     for caller in callers:
         caller.start()
     while len(memory) < 4 or (time.monotonic() < end and not stress.failures):
         faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
+        kernels, rounds = native.address.cache_info().currsize, rounds + 1
         matloom.set_threads(pick(rng, [1, 2, 3, 8, 9]))
         stress.interrupt(rng.uniform(0.01, 0.3))
         stress.fork()
+        stress.start_cold(pick(rng, list(cold.SCENARIOS)), rng.integers(1 << 32))
         time.sleep(rng.uniform(0, 1))
-        memory.append(resident_bytes())
+        # Callers that wait for the compiler hold little, which would make the later rounds look like a leak.
+        if native.address.cache_info().currsize == kernels:
+            memory.append(resident_bytes())
     stress.is_over = True
-    for caller in callers:
-        caller.join()
+    for thread in callers + stress.cold_starts:
+        thread.join()
     quarter = len(memory) // 4
     growth = min(memory[-quarter:]) - max(memory[: 2 * quarter])
     if growth > MOST_GROWTH:
         stress.failures.append(f"memory grew by {growth >> 20} MB")
-    done = f"{next(stress.numbers)} operations, {len(memory)} forks and interruptions, memory {growth / 1e6:+.0f} MB"
+    done = (
+        f"{next(stress.numbers)} operations, {rounds} forks and interruptions, "
+        f"{len(stress.cold_starts)} cold starts, memory {growth / 1e6:+.0f} MB"
+    )
     print(*stress.failures[:3], done, sep="\n")
     return bool(stress.failures)
 

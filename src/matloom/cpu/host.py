@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
+from matloom.jit import once
+
 TRIPLE: str = llvm.get_process_triple()
 ARCHITECTURE = {"arm64": "aarch64"}.get(TRIPLE.split("-")[0], TRIPLE.split("-")[0])
 
@@ -65,7 +67,7 @@ def _sysctl(name: str) -> bytes:
     return b"" if failed else answer.raw[: size.value]
 
 
-@cache
+@once
 def features() -> frozenset[str]:
     """The processor's instruction set extensions, in LLVM's names."""
     found: set[str] = set()
@@ -81,7 +83,7 @@ def features() -> frozenset[str]:
     return frozenset(found)
 
 
-@cache
+@once
 def microarchitecture() -> str:
     """LLVM's name for this kind of core, such as `znver3`."""
     return str(llvm.get_host_cpu_name())
