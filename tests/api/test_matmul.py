@@ -227,6 +227,27 @@ def test_out_broadcasts_the_operands_and_takes_any_cast():
         assert (out == a @ a).all()
 
 
+@pytest.mark.parametrize(
+    "shapes", [((0, 4), (4, 5)), ((3, 4), (4, 0)), ((0, 3, 4), (4, 5)), ((2, 0, 4), (4,))]
+)
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.complex64])
+def test_an_empty_out_is_returned(shapes, dtype):
+    a, b = (counting(*shape) for shape in shapes)
+    out = np.empty((a @ b).shape, dtype)
+    assert matmul(a, b, out=out) is out
+
+
+def test_c_types_of_one_size_stay_apart():
+    """Their dtypes are equal, so a remembered call must not hand one's type to the other."""
+    for _, left, right in itertools.product(range(2), "lqQLi", "lqQLi"):
+        a, b = np.ones(3, left), np.ones(3, right)
+        for options in ({}, {"order": "C"}):
+            assert type(matmul(a, b, **options)) is type(np.matmul(a, b, **options))
+    a = np.ones(3, np.int8)
+    for dtype in 2 * [*"lq", *map(np.dtype, "lq"), np.long, np.longlong]:
+        assert type(matmul(a, a, dtype=dtype)) is type(np.matmul(a, a, dtype=dtype))
+
+
 def test_out_may_be_an_operand():
     a = np.ones((600, 600), np.float32)
     assert (matmul(a, a, out=a) == 600).all()

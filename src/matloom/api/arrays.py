@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +19,15 @@ def torch_side(module: str = "functional") -> ModuleType:
     import matloom.torch  # torch.compile can trace this statement, but not `import_module` or a cache.
 
     return getattr(matloom.torch, module)
+
+
+def unmasked(operation: str, operand: Any) -> np.ndarray:
+    """`numpy.asarray`, but it refuses to drop a mask."""
+    if type(operand) is not np.ndarray and isinstance(operand, np.ma.MaskedArray):
+        raise TypeError(
+            f"{operation}: a masked array's mask would be lost; fill it first, as with x.filled(0)"
+        )
+    return np.asarray(operand)
 
 
 def layout_of(array: np.ndarray) -> Layout:
@@ -59,6 +69,8 @@ def overlaps(out: np.ndarray, operand: np.ndarray) -> bool:
 
 def overlaps_itself(array: np.ndarray) -> bool:
     """Whether two of its elements may share memory, as after `as_strided`."""
+    if array.size == 0:  # NumPy gives an empty array strides of 0.
+        return False
     reach = array.itemsize
     for stride, size in sorted(
         (abs(stride), size) for stride, size in zip(array.strides, array.shape, strict=True) if size > 1

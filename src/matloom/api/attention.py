@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from matloom.api.arrays import check_floats, float_result, layout_of, new_layout, torch_side
+from matloom.api.arrays import check_floats, float_result, layout_of, new_layout, torch_side, unmasked
 from matloom.cpu import threads
 from matloom.cpu.attention import Forward
 from matloom.cpu.attention_plan import Problem, cache_key, mask_key
@@ -29,12 +29,8 @@ def attention(
     if not (type(q) is type(k) is type(v) is ndarray and (mask is None or type(mask) is ndarray)):
         if is_tensor(q) or is_tensor(k) or is_tensor(v) or is_tensor(mask):
             return torch_side("attention").attention(q, k, v, mask, causal, scale)
-        q, k, v, mask = (
-            np.asarray(q),
-            np.asarray(k),
-            np.asarray(v),
-            mask if mask is None else np.asarray(mask),
-        )
+        q, k, v = (unmasked("attention", each) for each in (q, k, v))
+        mask = mask if mask is None else unmasked("attention", mask)
     k_shape, k_strides, v_strides = k.shape, k.strides, v.strides
     keys = k_shape[-2] if len(k_shape) > 1 else 0
     key = (

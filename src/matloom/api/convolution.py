@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
-import numpy as np
 from numpy import ndarray
 
 from matloom import shapes
-from matloom.api.arrays import check_floats, layout_of
+from matloom.api.arrays import check_floats, layout_of, unmasked
 from matloom.cpu import convolution, threads
 from matloom.cpu.memo import memo, remember
 from matloom.formats.tensors import is_tensor
@@ -44,7 +43,8 @@ def conv2d(
     if type(x) is not ndarray or type(w) is not ndarray or not (bias is None or type(bias) is ndarray):
         if any(map(is_tensor, (x, w, bias))):
             return _torch_side().conv2d(x, w, bias, stride, padding, dilation, groups, activation)
-        x, w, bias = np.asarray(x), np.asarray(w), bias if bias is None else np.asarray(bias)
+        x, w = unmasked("conv2d", x), unmasked("conv2d", w)
+        bias = bias if bias is None else unmasked("conv2d", bias)
     shapes.check_activation(activation)
     bias_shape = bias if bias is None else bias.shape
     shape, sliding = image_shapes.conv2d_shape(
@@ -85,7 +85,7 @@ def _pool(
     if type(x) is not ndarray:
         if is_tensor(x):
             return _torch_side().pool2d(name, x, size, stride, padding)
-        x = np.asarray(x)
+        x = unmasked(name, x)
     shape, size, sliding = image_shapes.pool2d_shape(name, x.shape, size, stride, padding)
     key = reduction, x.shape, x.strides, x.dtype, size, sliding
     if (prepared := _calls.get(key)) is None:

@@ -15,6 +15,7 @@ from matloom.api.arrays import (
     overlaps,
     overlaps_itself,
     torch_side,
+    unmasked,
 )
 from matloom.cpu import linear as packed
 from matloom.cpu import matmul as strided
@@ -50,12 +51,10 @@ def linear(
     ):
         if is_tensor(x) or is_tensor(w) or is_tensor(bias) or is_tensor(out):
             return torch_side().linear(x, w, bias, activation, out, out_dtype, input_format)
-        if any(isinstance(each, np.ma.MaskedArray) for each in (x, w, bias)):
-            raise TypeError("linear: a masked array's mask would be lost; fill it first, as with x.filled(0)")
         x, w, bias = (
-            np.asarray(x),
-            w if is_packed else np.asarray(w),
-            bias if bias is None else np.asarray(bias),
+            unmasked("linear", x),
+            w if is_packed else unmasked("linear", w),
+            bias if bias is None else unmasked("linear", bias),
         )
     if out is not None:
         check_out("linear", out)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from matloom.api.arrays import check_floats, float_result, layout_of, new_layout, torch_side
+from matloom.api.arrays import check_floats, float_result, layout_of, new_layout, torch_side, unmasked
 from matloom.cpu import threads
 from matloom.cpu.lstm import Forward, Problem
 from matloom.cpu.memo import memo, remember
@@ -27,9 +27,9 @@ def lstm(x: Any, w_ih: Any, w_hh: Any, bias: Any = None, state: Any = None) -> t
         raise TypeError("lstm takes its weights as arrays and packs them itself: pass `weights.unpack()`")
     if any(map(is_tensor, operands)):
         return torch_side("lstm").lstm(*operands)
-    arrays = [
-        *map(np.asarray, operands[:3]),
-        *(each if each is None else np.asarray(each) for each in operands[3:]),
+    arrays: list[Any] = [
+        each if type(each) is np.ndarray or (each is None and index >= 3) else unmasked("lstm", each)
+        for index, each in enumerate(operands)
     ]
     key = tuple([each if each is None else (each.shape, each.strides, each.dtype) for each in arrays])
     shape, dtype, forward = _calls.get(key) or remember(_calls, key, _prepare(arrays))

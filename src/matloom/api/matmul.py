@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,11 @@ from matloom.formats.tensors import is_tensor
 
 _plain_calls = memo()
 _calls = memo()
+
+# C types of one size, such as long and long long, have equal dtypes: only their classes tell them apart.
+_ALIASED = {
+    np.dtype(one) for one, other in ("il", "lq", "IL", "LQ", "dg") if np.dtype(one) == np.dtype(other)
+}
 
 
 class _Call(NamedTuple):
@@ -49,13 +55,20 @@ def matmul(
     if type(a) is ndarray is type(b) and out is axes is None and order == "K" and casting == "same_kind":
         key = a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype, dtype
         try:
-            shape, result_dtype, multiply, _ = _plain_calls[key]
+            shape, result_dtype, multiply = _plain_calls[key]
         except (KeyError, TypeError):
             return _general(a, b, out, dtype, order, casting, axes, subok, key)
+        if result_dtype is None:
+            result_dtype = _aliased_dtype(a.dtype, b.dtype, dtype)
         result = empty(shape, result_dtype)
         multiply(a, b, result, None)
         return result if shape else result[()]
     return _general(a, b, out, dtype, order, casting, axes, subok, None)
+
+
+@lru_cache(typed=True)
+def _aliased_dtype(a: np.dtype, b: np.dtype, dtype: Any) -> np.dtype:
+    return shapes.matmul_dtypes(a, b, None, dtype, "same_kind")
 
 
 def overrides(operand: object) -> bool:
@@ -149,7 +162,7 @@ def _multiply(
     layouts = [(each.shape, each.strides, each.dtype) for each in (a, b, out) if each is not None]
     # `np.dtype` would take every class of `np.dtypes` for `object`.
     named = dtype if dtype is None or isinstance(dtype, type) else np.dtype(dtype)
-    key = (*layouts, named, order, casting, out_axes)
+    key = (*layouts, named, type(a.dtype), type(b.dtype), type(named), order, casting, out_axes)
     if not isinstance(order, str | None) or not isinstance(casting, str):
         raise TypeError(f"matmul: order and casting must be strings, not {order!r} and {casting!r}")
     call = _calls.get(key)
@@ -166,7 +179,11 @@ def _multiply(
             return out
         call = remember(_calls, key, _prepare(a, b, out, shape, loop, order, out_axes))
     if plain_key and call.axes is None:
-        remember(_plain_calls, plain_key, call)
+        remember(
+            _plain_calls,
+            plain_key,
+            (call.shape, None if call.dtype in _ALIASED else call.dtype, call.multiply),
+        )
     if out is not None:
         if overlaps(out, a) or overlaps(out, b):
             np.copyto(out, _multiply(a, b, empty(out.shape, out.dtype), dtype, order, casting, None, None))  # type: ignore[arg-type]

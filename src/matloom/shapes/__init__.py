@@ -41,7 +41,10 @@ def matmul_shape(a: Shape, b: Shape, out: Shape | None = None) -> Shape:
     # NumPy lets an `out` leave off leading dimensions of size 1.
     padded = (1,) * (len(stack) - len(own)) + own
     if own + core != out or broadcast(stack, own) != padded:
-        raise ValueError(f"{named} give {stack + core}, which does not fit an out of shape {out}")
+        fault = (
+            "a mismatch in its core dimension" if own + core != out else "non-broadcastable output operand"
+        )
+        raise ValueError(f"{named} give {stack + core}, which does not fit an out of shape {out} ({fault})")
     return out
 
 
@@ -57,7 +60,7 @@ def matmul_dtypes(a: np.dtype, b: np.dtype, out: np.dtype | None, dtype: Any, ca
         return BFLOAT16
     if (
         dtype is None
-        and a == b
+        and a is b
         and a.kind in "fiub"
         and a.isbuiltin == 1
         and (out is None or out == a)
