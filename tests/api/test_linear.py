@@ -1,3 +1,6 @@
+from contextlib import nullcontext
+from functools import partial
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -12,6 +15,7 @@ from matloom.formats import FORMATS
 from matloom.shapes import ACTIVATIONS
 
 MODES = [(format, "exact") for format in FORMATS] + [("int8", "int8"), ("int4", "int8")]
+SCALED_MODES = [mode for mode in MODES if FORMATS[mode[0]].has_row_scales]
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=25)
 
 
@@ -123,6 +127,61 @@ def test_a_bad_input_spoils_its_row_and_no_other(format, input_format, fault):
     result = linear(x, weights, input_format=input_format)
     assert not np.isfinite(result[3]).any()
     assert (np.delete(result, 3, 0) == np.delete(clean, 3, 0)).all()
+
+
+@pytest.mark.parametrize(("format", "input_format"), SCALED_MODES)
+@pytest.mark.parametrize(
+    ("x", "w", "expected"),
+    [(1e37, 1e-10, 1.024e30), (-3e38, 1e-38, -3072), (1e-38, 1e10, 1.024e-25), (1e37, 1, np.inf)],
+)
+def test_only_the_result_has_to_fit_float32(format, input_format, x, w, expected):
+    weights = pack(np.full((3, 1024), w, np.float32), format)
+    result = linear(np.full((2, 1024), x, np.float32), weights, input_format=input_format)
+    np.testing.assert_allclose(result, expected, rtol=0.005)
+
+
+@pytest.mark.parametrize(
+    ("format", "input_format", "dtype", "name"),
+    [(*mode, np.float32, None) for mode in SCALED_MODES]
+    + [("int8", "exact", np.float64, None), ("int4", "int8", np.float64, None)]
+    + [("int4", "int8", ml_dtypes.bfloat16, name) for name in SHAPES],
+)
+@pytest.mark.parametrize("end", ["huge", "tiny"])
+def test_rows_at_the_ends_of_the_range_among_others(format, input_format, dtype, name, end):
+    """Rescued sums take x as it is, whatever the input format."""
+    limits = np.finfo(np.float64 if (dtype, input_format) == (np.float64, "exact") else np.float32)
+    size, w_size = (limits.max / 8, 2.0**-40) if end == "huge" else (limits.tiny, 2.0**60)
+    x, w = abs(normal(2, 7, 333, dtype=np.float64)), abs(normal(301, 333))
+    w[:, 0] = 8  # With a power of two for a row's scale, `unpack` rounds nothing.
+    weights = pack(w * w_size, format)
+    x[:, 1::3] *= size
+    x[0, 0], x[0, 2, 5] = 0, np.nan
+    x = x.astype(dtype)
+    run = partial(linear, w=weights, input_format=input_format, out_dtype=limits.dtype)
+    with using_target(name) if name else nullcontext(), using_threads(3):
+        together = run(laid_out(x, "rows"))
+        assert run(np.repeat(x, 2, axis=2)[:, :5, ::2]).tobytes() == together[:, :5].tobytes()
+        for row in (1, 3):
+            assert run(x[1, row]).tobytes() == together[1, row].tobytes()
+    assert_product(together[:, 1::3], x[:, 1::3], weights.unpack().T)
+    assert not together[0, 0].any() and np.isnan(together[0, 2]).all()
+
+
+@pytest.mark.parametrize("columns", [5, 32, 300])
+def test_a_lone_overflow_is_found_in_any_column(columns):
+    x = np.full((3, 64), 2.0**126, np.float32)
+    for column in {0, 1, columns // 2, columns - 1}:
+        w = np.zeros((columns, 64), np.float32)
+        w[:, 0] = w[column] = 2.0**-100
+        weights = pack(w, "int8")
+        assert_product(linear(x, weights, input_format="exact"), x, weights.unpack().T)
+
+
+def test_a_rescued_sum_gets_its_bias_and_activation():
+    x, w = np.full(64, 2.0**126, np.float32), np.float32([[2.0**-126] * 64, [-(2.0**-126)] * 64, [0] * 64])
+    weights, bias = pack(w * np.float32(448), "float8_e4m3fn"), np.float32([1, 2, 3])
+    result = linear(x, weights, bias, activation="relu", out_dtype=np.float64)
+    assert result.tolist() == [64 * 448 + 1, 0, 3]
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -18,6 +18,7 @@ from matloom.cpu.kernels.driver import Axis
 from matloom.cpu.kernels.groups import GroupTiling, emit_rounder, method_for
 from matloom.cpu.kernels.packing import Strides
 from matloom.cpu.kernels.readers import Words
+from matloom.cpu.kernels.rescue import Rescue, emit_rescue
 from matloom.cpu.kernels.tiles import Tiling, Walk, emit_tiles
 from matloom.cpu.kernels.weights import FLOAT8_FACTOR, READERS, Groups, PanelStrides, emit_widener
 from matloom.cpu.matmul import LONG_CYCLES
@@ -123,13 +124,30 @@ def _exact(target: Target, product: Product, format: str) -> Path:
     return with_left(path, target, product)
 
 
+def _with_scales(path: Path, product: Product, format: str) -> Path:
+    path, x = path._replace(scale=_SCALES[format]), product.left
+    if x.element.name not in (
+        "bfloat16",
+        "float32",
+        "float64",
+    ):  # The others' range is too short to need a rescue.
+        return path
+    spec = Rescue(
+        READERS[format], _SCALES[format], path.arithmetic.total, x.element, x.column == x.element.size
+    )
+    params = (0, product.depth, *Strides(x.row, x.column), *_panel_strides(format, product.depth))
+    return path._replace(rescue=Kernel(emit_rescue, (spec,), params))
+
+
 def schedule(target: Target, product: Product, format: str, rounds: bool, count: int) -> Schedule:
     reader = READERS[format]
     if rounds and isinstance(reader, Groups):
         path = _rounded(target, product._replace(loop=FLOAT32), format, reader)
     else:
         path = _exact(target, product, format)
-    return Schedule(product, with_output(path._replace(scale=_SCALES.get(format)), target, product), count)
+    if format in _SCALES:
+        path = _with_scales(path, product, format)
+    return Schedule(product, with_output(path, target, product), count)
 
 
 def product_of(x: Layout, out: Layout, bias: Layout | None, activation: str | None) -> Product:

@@ -61,6 +61,7 @@ class Path(NamedTuple):
         None  # If set, `out` is a stack of partial sums, one for each share of the depth.
     )
     finish: Kernel | None = None  # In place of the epilogue. The schedule fills in its first setting.
+    rescue: Kernel | None = None  # In front of the epilogue. Likewise.
 
 
 def round_up(count: int, unit: int) -> int:
@@ -183,15 +184,18 @@ class Schedule:
         return min(path.block[0], self.row_share), path.block[1], width
 
     def kernels(self) -> tuple[Kernel | None, ...]:
-        """Left packer, right packer, multiplier and finisher."""
+        """Left packer, right packer, multiplier, finisher and rescuer."""
         product, path, (_, _, sums, _) = self.product, self.path, self._buffers()
         left_stride = path.left_row_bytes if path.pack_left else product.left.row
         walk = Walk(left_stride, sums.stride, *path.multiply.settings[2:])
-        finish = path.finish and path.finish._replace(settings=(sums.stride, *path.finish.settings[1:]))
+        finish, rescue = (
+            kernel and kernel._replace(settings=(sums.stride, *kernel.settings[1:]))
+            for kernel in (path.finish, path.rescue)
+        )
         if not finish and (epilogue := _epilogue(product, path)):
             bias = product.bias[1:] if product.bias else (0, 0)
             finish = Kernel(emit_epilogue, (epilogue,), Placement(sums.stride, *product.out[1:], *bias))
-        return path.pack_left, path.pack_right, path.multiply._replace(settings=walk), finish
+        return path.pack_left, path.pack_right, path.multiply._replace(settings=walk), finish, rescue
 
     def _buffers(self) -> tuple[Buffer, Buffer, Buffer, int]:
         """Left, right and sums, and the bytes of scratch memory that they take."""
@@ -220,7 +224,7 @@ class Schedule:
             plugs.append(Plug(native.address(kernel.emit, target, *kernel.spec) if kernel else 0, 8 * offset))
             offset += len(kernel.settings) if kernel else 0
         (rows, depth, columns), (left, right, sums, scratch_bytes) = self.block, self._buffers()
-        pack_left, pack_right, multiply, finish = plugs
+        pack_left, pack_right, multiply, finish, rescue = plugs
         total_size = path.arithmetic.total.size
         settings = Settings(
             Cut(product.rows, self.row_share, rows),
@@ -233,6 +237,7 @@ class Schedule:
             pack_right,
             multiply,
             finish,
+            rescue,
             left=left,
             right=right,
             sums=sums,

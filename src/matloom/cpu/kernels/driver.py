@@ -64,6 +64,7 @@ class Settings(NamedTuple):
     pack_right: Plug
     multiply: Plug
     finish: Plug
+    rescue: Plug  # If given, it is called in place of the finisher, and calls that itself.
     left: Buffer  # Without a packer, `stride` is that of the operand's own rows.
     right: Buffer
     sums: Buffer  # With an offset of −1 the sums are in `out`, and `stride` is that of its rows.
@@ -94,6 +95,14 @@ def emit_driver(code: Builder, target: object) -> None:
 
         def call(plug: Plug, *arguments: Operand) -> None:
             code.call(plug.function, base + plug.settings, *arguments)
+
+        def finish(left: Value, *arguments: Operand) -> None:
+            for rescues in code.either(settings.rescue.function != 0):
+                if rescues:
+                    epilogue = settings.finish.function, base + settings.finish.settings
+                    call(settings.rescue, addresses, left, *epilogue, *arguments)
+                else:
+                    call(settings.finish, *arguments)
 
         (top, bottom), (first, last), (near, far) = (
             take(cut.size, cut.share) for cut in (settings.rows, settings.columns, settings.depth)
@@ -168,14 +177,4 @@ def emit_driver(code: Builder, target: object) -> None:
                             (start > near).to(I64),
                         )
                         with code.when((settings.finish.function != 0) & (start + depth >= far)):
-                            call(
-                                settings.finish,
-                                sums,
-                                out,
-                                bias,
-                                operands.column_scales,
-                                row,
-                                rows,
-                                column,
-                                columns,
-                            )
+                            finish(left, sums, out, bias, operands.column_scales, row, rows, column, columns)
