@@ -42,8 +42,8 @@ def recall(options: Hashable, tensors: tuple[Any, ...]) -> Callable[..., Tensor]
     """What was kept for these options and for tensors like these, which may be anything."""
     if not is_watched() and type(tensors[0]) is Tensor:
         key = options, len(tensors), tensors[0].numel(), get_num_threads(), is_grad_enabled()
-        for matches, call in _known.get(key, ()):
-            if matches(*tensors):
+        for matches, holds, call in _known.get(key, ()):
+            if matches(*tensors) and (holds is None or holds(tensors)):
                 return call
     return None
 
@@ -61,7 +61,7 @@ def keep(
 ) -> Callable[..., Tensor]:
     """Let `recall` find `call`, which must hold no tensor. The tensors are plain, and nothing watches.
 
-    `holds(*tensors)` checks what guards do not see, and then that includes autocast's dtype.
+    `holds(tensors)` checks what guards do not see, and then that includes autocast's dtype.
     """
     if torch._C._is_any_autocast_enabled() and holds is None:
         return call
@@ -70,6 +70,5 @@ def keep(
         check = torch._C._dynamo.guards.TensorGuards(
             *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
         ).check
-        matches = check if holds is None else lambda *tensors: check(*tensors) and holds(*tensors)
-        remember(_known, key, (*_known.get(key, ())[1 - _MOST_ALIKE :], (matches, call)))
+        remember(_known, key, (*_known.get(key, ())[1 - _MOST_ALIKE :], (check, holds, call)))
     return call

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any
 
 import numpy as np
 
@@ -19,15 +18,6 @@ def torch_side(module: str = "functional") -> ModuleType:
     import matloom.torch  # torch.compile can trace this statement, but not `import_module` or a cache.
 
     return getattr(matloom.torch, module)
-
-
-def unmasked(operation: str, operand: Any) -> np.ndarray:
-    """`numpy.asarray`, but it refuses to drop a mask."""
-    if type(operand) is not np.ndarray and isinstance(operand, np.ma.MaskedArray):
-        raise TypeError(
-            f"{operation}: a masked array's mask would be lost; fill it first, as with x.filled(0)"
-        )
-    return np.asarray(operand)
 
 
 def layout_of(array: np.ndarray) -> Layout:

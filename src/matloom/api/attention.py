@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from matloom.api.arrays import check_floats, float_result, layout_of, new_layout, torch_side, unmasked
+from matloom.api.arrays import check_floats, float_result, layout_of, new_layout, torch_side
 from matloom.cpu import threads
 from matloom.cpu.attention import Forward
 from matloom.cpu.attention_plan import Problem, cache_key, mask_key
 from matloom.cpu.memo import memo, remember
 from matloom.formats.tensors import is_tensor
+from matloom.shapes import unmasked
 from matloom.shapes.sequences import attention_scale, attention_shape
 
 _calls = memo()

@@ -6,11 +6,12 @@ from typing import Any, Literal
 from numpy import ndarray
 
 from matloom import shapes
-from matloom.api.arrays import check_floats, layout_of, unmasked
+from matloom.api.arrays import check_floats, layout_of
 from matloom.cpu import convolution, threads
 from matloom.cpu.memo import memo, remember
 from matloom.formats.tensors import is_tensor
 from matloom.shapes import images as image_shapes
+from matloom.shapes import unmasked
 
 _calls = memo()
 

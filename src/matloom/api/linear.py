@@ -15,7 +15,6 @@ from matloom.api.arrays import (
     overlaps,
     overlaps_itself,
     torch_side,
-    unmasked,
 )
 from matloom.cpu import linear as packed
 from matloom.cpu import matmul as strided
@@ -24,6 +23,7 @@ from matloom.cpu.memo import memo, remember
 from matloom.cpu.product import dense_layer
 from matloom.formats import Weights
 from matloom.formats.tensors import is_tensor
+from matloom.shapes import unmasked
 
 _calls = memo()
 

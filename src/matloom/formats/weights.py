@@ -96,6 +96,7 @@ class Weights:
         if len(devices) > 1:
             raise ValueError(f"the parts of one Weights lie on several devices: {sorted(devices)}")
         self._device = devices.pop()
+        self._key = (self.format, self.shape, self._device)  # all that a prepared call depends on
         adopt = _adopt_on_cpu if self._device == "cpu" else _adopt_on_device
         self._parts: dict[str, Any] = {name: adopt(parts[name]) for name in self._spec.layout()}
 

@@ -108,22 +108,26 @@ def tensor_maps(
 ) -> Callable[[int], bytes]:
     """From a matrix's address, the map by which the TMA finds its boxes. Sizes are (rows, columns)."""
     api = driver()
+    # The bindings' own function would hand the driver a map that is not aligned as it demands.
+    encode = ctypes.CDLL("libcuda.so.1").cuTensorMapEncodeTiled
     dtype = getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * element_bytes}")
     layout = (
-        [api.cuuint64_t(size) for size in shape[::-1]],
-        [api.cuuint64_t(row_bytes)],
-        [api.cuuint32_t(size) for size in box[::-1]],
-        [api.cuuint32_t(1)] * 2,
-        api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        getattr(api.CUtensorMapSwizzle, "CU_TENSOR_MAP_SWIZZLE_" + ("128B" if swizzled else "NONE")),
-        api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-        api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        (ctypes.c_uint64 * 2)(*shape[::-1]),
+        (ctypes.c_uint64 * 1)(row_bytes),
+        (ctypes.c_uint32 * 2)(*box[::-1]),
+        (ctypes.c_uint32 * 2)(1, 1),
+        api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE.value,
+        getattr(api.CUtensorMapSwizzle, "CU_TENSOR_MAP_SWIZZLE_" + ("128B" if swizzled else "NONE")).value,
+        api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B.value,
+        api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE.value,
     )
 
     @lru_cache(_ADDRESSES_KEPT)
     def at(address: int) -> bytes:
-        encoded = checked(api.cuTensorMapEncodeTiled(dtype, 2, address, *layout))
-        return ctypes.string_at(encoded.getPtr(), TENSOR_MAP_BYTES)
+        room = ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES)
+        aligned = ctypes.byref(room, -ctypes.addressof(room) % TENSOR_MAP_BYTES)
+        checked((api.CUresult(encode(aligned, dtype.value, 2, ctypes.c_void_p(address), *layout)),))
+        return ctypes.string_at(aligned, TENSOR_MAP_BYTES)
 
     return at
 

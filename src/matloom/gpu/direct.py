@@ -12,6 +12,7 @@ from matloom.formats.tensors import as_array
 from matloom.gpu import operations, rules
 from matloom.gpu.devices import current_device, device_of
 from matloom.gpu.operations import Operation
+from matloom.shapes import unmasked
 from matloom.shortcuts import is_watched, keep, recall
 
 
@@ -27,7 +28,7 @@ def _torch_dtype(dtype: Any) -> torch.dtype | None:
 
 def upload(value: Any, place: str) -> torch.Tensor:
     """A copy on a device of anything that NumPy reads as an array."""
-    array = np.asarray(value)
+    array = unmasked("matloom.gpu", value)
     dtype = _torch_dtype(array.dtype)
     assert dtype is not None
     if not (array.flags.forc and array.flags.writeable and array.flags.aligned and array.dtype.isnative) or (
@@ -121,7 +122,7 @@ def linear(
     is_packed = isinstance(w, Weights)
     given = (x,) if is_packed else (x, w)
     given += () if bias is None else (bias,)
-    spec = (w.format, w.shape, w.device) if is_packed else None
+    spec = w._key if is_packed else None
     options = "gpu.linear", spec, activation, out_dtype, input_format
     if out is None and (plan := recall(options, given)):
         return plan(x, w._tensors() if is_packed else w, bias)

@@ -40,15 +40,18 @@ def tf32_allowed() -> bool:
 
 def present_conditions(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """A test that other tensors of these layouts would get the same plan and choice: alignment, and settings."""
-    offsets = [tensor.data_ptr() % 16 for tensor in tensors]
-    deterministic = torch.are_deterministic_algorithms_enabled()
+    offsets = tuple(tensor.data_ptr() % 16 for tensor in tensors)
+    is_deterministic = torch._C._get_deterministic_algorithms
+    deterministic = is_deterministic()
     tf32 = tf32_allowed() if tensors[0].dtype == torch.float32 else None
     autocast = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None
 
-    def holds(*others: torch.Tensor) -> bool:
+    def holds(others: Sequence[torch.Tensor]) -> bool:
+        for place, other in enumerate(others):
+            if other.data_ptr() % 16 != offsets[place]:
+                return False
         return (
-            [other.data_ptr() % 16 for other in others] == offsets
-            and torch.are_deterministic_algorithms_enabled() == deterministic
+            is_deterministic() == deterministic
             and (tf32 is None or tf32_allowed() == tf32)
             and (autocast is None or torch.get_autocast_dtype("cuda") == autocast)
         )

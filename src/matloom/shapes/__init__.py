@@ -85,6 +85,15 @@ def check_activation(activation: object) -> None:
         check_choice("activation", activation, ACTIVATIONS)
 
 
+def unmasked(operation: str, operand: Any) -> np.ndarray:
+    """`numpy.asarray`, but it refuses to drop a mask."""
+    if type(operand) is not np.ndarray and isinstance(operand, np.ma.MaskedArray):
+        raise TypeError(
+            f"{operation}: a masked array's mask would be lost; fill it first, as with x.filled(0)"
+        )
+    return np.asarray(operand)
+
+
 def linear_shape(x: Shape, w: Shape, bias: Shape | None = None, out: Shape | None = None) -> Shape:
     """The shape of `x @ w.T + bias`."""
     if len(w) != 2 or not x or x[-1] != w[1]:

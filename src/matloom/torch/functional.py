@@ -287,7 +287,7 @@ def linear(
         return dense_linear(x, w, bias)
     tensors = (x,) if live is None else (x, w)
     tensors += () if bias is None else (bias,)
-    spec = (w.format, w.shape, w.device) if isinstance(w, Weights) else w is None
+    spec = w._key if isinstance(w, Weights) else w is None
     options = spec, activation, out_dtype, input_format
     if out is None and (known := recall(options, tensors)):
         return known(x, w._parts if live is None else w, bias)

@@ -96,3 +96,10 @@ def ones(*shape, dtype=torch.float32):
 def test_bad_input_is_refused_by_name(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+def test_a_masked_array_is_refused():
+    masked = np.ma.masked_less(SMALL.astype(np.float32), 0)
+    for call in (gpu.matmul, gpu.linear, lambda a, b: gpu.attention(a, b, b)):
+        with pytest.raises(TypeError, match="mask would be lost"):
+            call(masked.data, masked)
