@@ -82,7 +82,10 @@ USES = {
     "matmul scalar": [(product, "float32", 512, 512, 512)],
     "linear large": [(layer, 2048, *pair) for pair in FLOAT_LAYERS],
     "linear skinny": [(layer, 1, *pair) for pair in [*FLOAT_LAYERS, ("float8_e4m3fn", "float32")]],
-    "linear grouped": [(layer, 2048, *pair) for pair in pairs("int4", "int8")],
+    **{
+        f"linear grouped{suffix}": [(layer, rows, *pair) for pair in pairs("int4", "int8")]
+        for suffix, rows in ((" 32", 32), ("", 256), (" 128", 2048))
+    },
     "linear grouped skinny": [
         (layer, 1, *pair) for pair in pairs("int4", "int8", dtypes=("float16", "bfloat16", "float32"))
     ],

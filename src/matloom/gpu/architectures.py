@@ -101,7 +101,9 @@ _HOPPER_TILES = _AMPERE_TILES | {
 # Chosen by timing, which says nothing of other generations.
 _HOPPER_ONLY_TILES = {
     "matmul medium": Tile(64, 128, 128, 4, 5),
+    "linear grouped 32": Tile(32, 128, 256, 4, 3),
     "linear grouped": Tile(64, 64, 256, 4, 3),
+    "linear grouped 128": Tile(128, 128, 256, 8, 4),
     "attention 64": Tile(128, 64, 0, 8, 3),
     "attention streamed 64": Tile(64, 128, 0, 4, 2),
     "attention streamed 128": Tile(64, 64, 0, 4, 3),

@@ -57,6 +57,12 @@ def test_segments_add_up_alike_within_a_program_and_across_programs(as_on, forma
     assert torch.equal(some, whole[:7])
 
 
+@pytest.mark.parametrize("rows", [17, 33, 130])
+def test_integer_formats_are_exact_on_each_taller_tile(as_on, rows):
+    as_on(processors=2)
+    check_layer(random_tensor((rows, 128), torch.bfloat16), "int4", 19)
+
+
 @pytest.mark.parametrize("format", ["bfloat16", "float8_e4m3fn", "int8"])
 def test_one_row_shares_out_its_depth(as_on, format):
     check_layer(fenced(random_tensor((1, 1031), torch.bfloat16)), format, 17)

@@ -8,6 +8,7 @@ import torch
 
 from matloom.formats import GROUP_SIZE, get_format
 from matloom.formats.layout import ceil_divide
+from matloom.gpu.architectures import Tile
 from matloom.gpu.devices import Device
 from matloom.gpu.kernels.linear import linear_kernel
 from matloom.gpu.launches import TritonLaunch
@@ -30,6 +31,7 @@ _MOST_SEGMENTS = 16
 # Enough programs at batch 1 that each processor has several at once, and that none waits long for the last.
 # Unpacking makes integer formats bound by arithmetic too, so they need the finer shares.
 _PROGRAMS_PER_PROCESSOR = {True: 6, False: 2}
+_NEARLY_ALL = 0.9  # of the processors
 
 
 def _tile_kinds(format: str, x: torch.dtype) -> tuple[torch.dtype, str, str]:
@@ -50,6 +52,16 @@ def _segment_depth(skinny_tiles: int, depth: int, grouped: bool, device: Device)
     wanted = ceil_divide(_PROGRAMS_PER_PROCESSOR[grouped] * device.processors, skinny_tiles)
     segments = max(1, min(wanted, _MOST_SEGMENTS, depth // _LEAST_SEGMENT))
     return max(1, ceil_divide(depth, segments * _SEGMENT_UNIT)) * _SEGMENT_UNIT
+
+
+def _choose_tile(rows: int, columns: int, skinny: Tile, kind: str, device: Device) -> Tile:
+    """An architecture may have tiles of 32 and of 128 rows beside those of the `kind`."""
+    tiles = device.architecture.tiles
+    if rows <= 2 * skinny.rows:
+        return skinny if rows <= skinny.rows else tiles.get(f"{kind} 32", skinny)
+    tall = tiles.get(f"{kind} 128", tiles[kind])
+    programs = ceil_divide(rows, tall.rows) * ceil_divide(columns, tall.columns)
+    return tall if rows > tiles[kind].rows and programs >= _NEARLY_ALL * device.processors else tiles[kind]
 
 
 class LinearPlan(Plan):
@@ -83,13 +95,13 @@ class LinearPlan(Plan):
 
         architecture, scheme = device.architecture, get_format(format)
         compute, *kinds = _tile_kinds(format, x.dtype)
-        skinny, large = (architecture.tiles[kind] for kind in kinds)
-        tile = skinny if rows <= 2 * skinny.rows else large
+        skinny = architecture.tiles[kinds[0]]
+        tile = _choose_tile(rows, columns, skinny, kinds[1], device)
         segment_depth = _segment_depth(
             ceil_divide(columns, skinny.columns), depth, bool(scheme.group_size), device
         )
         programs = ceil_divide(rows, tile.rows) * ceil_divide(columns, tile.columns)
-        split = depth > segment_depth and (tile is skinny or programs < device.processors)
+        split = depth > segment_depth and (tile is skinny or programs < _NEARLY_ALL * device.processors)
         self._segments = ceil_divide(depth, segment_depth) if split else 1
 
         groups = ceil_divide(depth, GROUP_SIZE)
