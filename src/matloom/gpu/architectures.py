@@ -100,7 +100,6 @@ _HOPPER_TILES = _AMPERE_TILES | {
 
 # Chosen by timing, which says nothing of other generations.
 _HOPPER_ONLY_TILES = {
-    "matmul medium": Tile(64, 128, 128, 4, 5),
     "linear grouped 32": Tile(32, 128, 256, 4, 3),
     "linear grouped": Tile(64, 64, 256, 4, 3),
     "linear grouped 128": Tile(128, 128, 256, 8, 4),

@@ -45,12 +45,12 @@ def test_every_format_is_exact_on_both_of_its_tiles(as_on, format, dtype):
     assert PLACE == "cpu" or torch.equal(some, whole[:2])
 
 
-@pytest.mark.parametrize(("format", "rows"), [("float16", 129), ("int4", 65)])
-def test_segments_add_up_alike_within_a_program_and_across_programs(as_on, format, rows):
+@pytest.mark.parametrize(("format", "rows", "depth"), [("float16", 129, 3079), ("int4", 65, 1543)])
+def test_segments_add_up_alike_within_a_program_and_across_programs(as_on, format, rows, depth):
     # One term in each 128 leaves a tile's product exact, and the order of all other sums is the kernel's.
-    x = torch.zeros(rows, 1543, dtype=torch.float16, device=PLACE)
-    x[:, ::128] = random_tensor((rows, 13), torch.float16) ** 3
-    w, bias, device = packed(format, 17, 1543)[0], random_tensor((17,), torch.float32), as_on(processors=2)
+    x = torch.zeros(rows, depth, dtype=torch.float16, device=PLACE)
+    x[:, ::128] = random_tensor((rows, depth // 128 + 1), torch.float16) ** 3
+    w, bias, device = packed(format, 17, depth)[0], random_tensor((17,), torch.float32), as_on(processors=2)
     assert "segments" not in operations.linear(x, w).plan(device).summary
     assert "3 segments" in operations.linear(x[:7], w).plan(device).summary
     whole, some = (check_layer(part, format, 17, bias, "silu") for part in (x, x[:7]))
@@ -65,7 +65,7 @@ def test_integer_formats_are_exact_on_each_taller_tile(as_on, rows):
 
 @pytest.mark.parametrize("format", ["bfloat16", "float8_e4m3fn", "int8"])
 def test_one_row_shares_out_its_depth(as_on, format):
-    check_layer(fenced(random_tensor((1, 1031), torch.bfloat16)), format, 17)
+    check_layer(fenced(random_tensor((1, 2055), torch.bfloat16)), format, 17)
 
 
 @settings(max_examples=12, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))

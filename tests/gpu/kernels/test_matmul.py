@@ -39,7 +39,7 @@ def operands(dtype, m, k, n, layout="NN"):
     [
         ((1, 1, 1), "NN", "strided kernel, 16×64"),
         ((3, 4301, 65), "NT", "segments"),
-        ((67, 131, 33), "TN", "strided kernel, 64×128"),
+        ((67, 131, 33), "TN", "strided kernel, 64×64"),
         ((129, 70, 131), "TT", "strided kernel, 128×128"),
         ((513, 133, 259), "NN", "streamed kernel, 128×128"),
         ((500, 144, 496), "NT", "streamed kernel"),

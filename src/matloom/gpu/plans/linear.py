@@ -26,11 +26,11 @@ from matloom.gpu.rules import FLOATS, Layout, UnsupportedError, dtype_name
 
 # Segments are whole steps of every tile.
 _SEGMENT_UNIT = 4 * GROUP_SIZE
-_LEAST_SEGMENT = 512
+# By whether the format is grouped, as timed on an H200.
+_LEAST_SEGMENT = {True: 512, False: 1024}
 _MOST_SEGMENTS = 16
 # Enough programs at batch 1 that each processor has several at once, and that none waits long for the last.
-# Unpacking makes integer formats bound by arithmetic too, so they need the finer shares.
-_PROGRAMS_PER_PROCESSOR = {True: 6, False: 2}
+_PROGRAMS_PER_PROCESSOR = {True: 6, False: 12}
 _NEARLY_ALL = 0.9  # of the processors
 
 
@@ -50,7 +50,7 @@ def _tile_kinds(format: str, x: torch.dtype) -> tuple[torch.dtype, str, str]:
 def _segment_depth(skinny_tiles: int, depth: int, grouped: bool, device: Device) -> int:
     """How the depth is cut. The batch has no say in it, so neither has it in the order of a row's sums."""
     wanted = ceil_divide(_PROGRAMS_PER_PROCESSOR[grouped] * device.processors, skinny_tiles)
-    segments = max(1, min(wanted, _MOST_SEGMENTS, depth // _LEAST_SEGMENT))
+    segments = max(1, min(wanted, _MOST_SEGMENTS, depth // _LEAST_SEGMENT[grouped]))
     return max(1, ceil_divide(depth, segments * _SEGMENT_UNIT)) * _SEGMENT_UNIT
 
 
