@@ -17,7 +17,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parent.parent
-TESTS = ("tests/gpu/hopper", "tests/gpu/kernels", "tests/gpu/test_ladder.py")
+TESTS = ("tests/gpu/kernels", "tests/gpu/test_ladder.py")
 SUITES = ("linear", "matmul", "layers", "ladder")
 
 _MOST_WORKERS = 12  # most of the tests' time goes to compiling, which processes can share

@@ -1,6 +1,5 @@
 """The steps of a launch that only a real device takes, with Triton's compiler and a pretended driver."""
 
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -45,7 +44,7 @@ def driver(monkeypatch):
 def layer():
     x = torch.empty(2, 64, dtype=torch.float16, device="meta")
     operation = operations.linear(x, meta_weights("float16", 32, 64))
-    plan = operation.plan(Device("meta", "", replace(SM_90, has_cuda_linear=False), 132))
+    plan = operation.plan(Device("meta", "", SM_90, 132))
     return lambda: operation.by_plan(plan, operation.tensors)
 
 

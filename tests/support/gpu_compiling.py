@@ -5,7 +5,6 @@ with MATLOOM_TEST_EVERY_KERNEL=1, each takes them all, which lasts some twenty m
 """
 
 # ruff: noqa: E402
-import dataclasses
 import os
 import re
 
@@ -119,11 +118,6 @@ def configurations(architecture):
             yield pytest.param(kind, make, arguments, id="-".join(map(str, [kind, *arguments])))
 
 
-def by_triton(architecture):
-    """As where NVRTC is missing."""
-    return dataclasses.replace(architecture, has_cuda_linear=False)
-
-
 def compile_within_limits(operation, architecture):
     kernels = compile_operation(operation, architecture)
     needed = max(kernel.shared_bytes for kernel in kernels)
@@ -145,7 +139,7 @@ class Compiles:
             metafunc.parametrize(("kind", "make", "arguments"), list(configurations(self.architecture)))
 
     def test_each_tile_compiles_and_fits(self, kind, make, arguments):
-        architecture, operation = by_triton(self.architecture), make(*arguments)
+        architecture, operation = self.architecture, make(*arguments)
         tile, instruction = architecture.tiles[kind], INSTRUCTIONS[architecture.name]
         summary = operation.plan(Device("meta", "", architecture, architecture.processors)).summary
         # Attention halves its block of keys for a mask or a wide head.

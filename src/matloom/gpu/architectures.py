@@ -34,7 +34,6 @@ class Architecture:
     # How float8 is multiplied. `widened`: as float16, for want of an instruction. `flushed`: the tensor cores
     # keep about 14 bits of a sum, so each step's sum is added to a float32 one. `native`: they keep enough.
     float8: Literal["widened", "flushed", "native"]
-    has_cuda_linear: bool = False  # a kernel of its own for packed weights, in `hopper/`
 
     @property
     def is_supported(self) -> bool:
@@ -108,9 +107,7 @@ _HOPPER_ONLY_TILES = {
     "attention streamed 128": Tile(64, 64, 0, 4, 3),
 }
 
-SM_90 = Architecture(
-    "sm_90", "cuda", 90, 227 * 1024, 132, _HOPPER_TILES | _HOPPER_ONLY_TILES, "flushed", has_cuda_linear=True
-)
+SM_90 = Architecture("sm_90", "cuda", 90, 227 * 1024, 132, _HOPPER_TILES | _HOPPER_ONLY_TILES, "flushed")
 
 # With four warps, Triton multiplies float32 as TF32 here whenever one operand was widened from 16 bits.
 _BLACKWELL_TILES = _HOPPER_TILES | {

@@ -10,11 +10,10 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from matloom.formats import FORMATS, Weights, get_format
-from matloom.gpu import cuda, hopper, operations
+from matloom.gpu import operations
 from matloom.gpu.architectures import Architecture
 from matloom.gpu.devices import Device, interpreting
-from matloom.gpu.hopper.launch import ClusterLaunch
-from matloom.gpu.launches import Launch, TritonLaunch, recording
+from matloom.gpu.launches import TritonLaunch, recording
 from matloom.gpu.operations import Operation
 from matloom.gpu.rules import FLOAT8S, FLOATS, dtype_name
 
@@ -35,11 +34,7 @@ class Compiled:
     binary: bytes
 
 
-def _compile(launch: Launch, tensors: tuple[Any, ...]) -> Compiled:
-    if isinstance(launch, ClusterLaunch):
-        ptx, binary = cuda.compile_source(hopper.sources(), hopper.TARGET, launch.kernel.options())
-        return Compiled(hopper.KERNEL, ptx, launch.kernel.shared_bytes, binary)
-    assert isinstance(launch, TritonLaunch)
+def _compile(launch: TritonLaunch, tensors: tuple[Any, ...]) -> Compiled:
     architecture, kernel = launch.architecture, launch.kernel
     target = GPUTarget(architecture.backend, architecture.version, architecture.warp_size)
     backend, keywords = make_backend(target), launch.constants | launch.options

@@ -3,7 +3,7 @@
 import ctypes
 import os
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from types import ModuleType
@@ -35,7 +35,7 @@ class Device:
 
 
 # With so few processors, products that the interpreter can afford reach every kind of tile.
-_INTERPRETER = Device("cpu", "Triton's interpreter", replace(SM_90, has_cuda_linear=False), processors=4)
+_INTERPRETER = Device("cpu", "Triton's interpreter", SM_90, processors=4)
 
 
 def require(module: str, name: str) -> ModuleType:

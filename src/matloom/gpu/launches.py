@@ -1,8 +1,7 @@
-"""One kernel launch, worked out ahead of the call. Those of Triton's kernels are here."""
+"""One kernel launch, worked out ahead of the call."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,13 +13,15 @@ from triton.runtime.errors import OutOfResources
 
 from matloom.gpu.architectures import Architecture, Tile
 
-_recording: ContextVar[list[tuple[Launch, tuple[Any, ...]]] | None] = ContextVar("recording", default=None)
+_recording: ContextVar[list[tuple[TritonLaunch, tuple[Any, ...]]] | None] = ContextVar(
+    "recording", default=None
+)
 
 
 @contextmanager
-def recording() -> Iterator[list[tuple[Launch, tuple[Any, ...]]]]:
+def recording() -> Iterator[list[tuple[TritonLaunch, tuple[Any, ...]]]]:
     """Collect launches and their tensors instead of running them."""
-    recorded: list[tuple[Launch, tuple[Any, ...]]] = []
+    recorded: list[tuple[TritonLaunch, tuple[Any, ...]]] = []
     token = _recording.set(recorded)
     try:
         yield recorded
@@ -28,22 +29,9 @@ def recording() -> Iterator[list[tuple[Launch, tuple[Any, ...]]]]:
         _recording.reset(token)
 
 
-class Launch(ABC):
+class TritonLaunch:
     """A kernel with everything but its tensors, which must have the same `Layout` on every call."""
 
-    __call__: Callable[..., None]
-
-    @abstractmethod
-    def variant(self) -> tuple[Any, ...]:
-        """Launches that agree in this, and in their tensors' dtypes and alignment, run the same code."""
-
-    def is_recorded(self, tensors: tuple[Any, ...]) -> bool:
-        if (recorded := _recording.get()) is not None:
-            recorded.append((self, tensors))
-        return recorded is not None
-
-
-class TritonLaunch(Launch):
     def __init__(
         self,
         kernel: Any,
@@ -65,6 +53,7 @@ class TritonLaunch(Launch):
         self._start: Callable[..., None] | None = None
 
     def variant(self) -> tuple[Any, ...]:
+        """Launches that agree in this, and in their tensors' dtypes and alignment, run the same code."""
         names = self.kernel.arg_names[-len(self.numbers) - len(self.constants) :]
         fixed = getattr(self.kernel, "do_not_specialize", ())
         classes = [
@@ -77,7 +66,9 @@ class TritonLaunch(Launch):
     def __call__(self, *tensors: Any) -> None:
         if self._start is not None:
             self._start(self._stream(), *self._leading, *tensors, *self._trailing)
-        elif not self.is_recorded(tensors):
+        elif (recorded := _recording.get()) is not None:
+            recorded.append((self, tensors))
+        else:
             compiled = self._through_triton(tensors)
             # Triton's search for the right variant takes longer than many kernels. On AMD the variant also
             # depends on the size of the memory behind a view, which a layout does not tell.

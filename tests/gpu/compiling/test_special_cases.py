@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 from support.gpu_compiling import (
     attention,
-    by_triton,
     compile_within_limits,
     empty,
     layer,
@@ -36,7 +35,7 @@ pytestmark = needs_compiler
     ids=["dense ones", "packed ones", "attention ones", "odd sizes", "long strides"],
 )
 def test_sizes_that_triton_specializes_on(operation):
-    compile_within_limits(operation, by_triton(SM_90))
+    compile_within_limits(operation, SM_90)
 
 
 @pytest.mark.parametrize(
@@ -51,7 +50,7 @@ def test_sizes_that_triton_specializes_on(operation):
     ids=["float16 skinny", "float16", "bfloat16", "float8", "float8 with bfloat16"],
 )
 def test_no_register_operand_is_overwritten_while_hopper_reads_it(operation):
-    assert re.search(r"wgmma\.mma_async\S+ \{[^}]+\}, \{", compile_within_limits(operation, by_triton(SM_90)))
+    assert re.search(r"wgmma\.mma_async\S+ \{[^}]+\}, \{", compile_within_limits(operation, SM_90))
 
 
 @pytest.mark.parametrize(("pending", "hazards"), [(0, []), (1, [0x0])])

@@ -13,8 +13,7 @@ from matloom.gpu.architectures import ARCHITECTURES
 def _small_device(architecture, processors):
     """The device at hand with few processors, on which small products reach every kind of tile."""
     device = devices.current_device()
-    # Hopper's own `linear` has tests of its own, so that here Triton's stands for that of the other GPUs.
-    chosen = dataclasses.replace(ARCHITECTURES.get(architecture, device.architecture), has_cuda_linear=False)
+    chosen = ARCHITECTURES.get(architecture, device.architecture)
     return dataclasses.replace(device, processors=processors, architecture=chosen)
 
 

@@ -38,7 +38,7 @@ def check_layer(x, format, columns, bias=None, activation=None, out_dtype=torch.
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_every_format_is_exact_on_both_of_its_tiles(as_on, format, dtype):
+def test_every_format_is_exact_on_both_of_its_tiles(format, dtype):
     x, bias = fenced(random_tensor((33, 101), dtype)), random_tensor((19,), dtype, seed=1)
     whole, some = (check_layer(rows, format, 19, bias, "gelu") for rows in (x, x[:2]))
     # The interpreter multiplies tiles with a BLAS, whose order of sums may follow their shape.
@@ -64,7 +64,7 @@ def test_integer_formats_are_exact_on_each_taller_tile(as_on, rows):
 
 
 @pytest.mark.parametrize("format", ["bfloat16", "float8_e4m3fn", "int8"])
-def test_one_row_shares_out_its_depth(as_on, format):
+def test_one_row_shares_out_its_depth(format):
     check_layer(fenced(random_tensor((1, 2055), torch.bfloat16)), format, 17)
 
 
@@ -90,7 +90,7 @@ def test_torch_unpacks_the_same_values(format):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_every_float8_weight_is_read_exactly(as_on, dtype):
+def test_every_float8_weight_is_read_exactly(dtype):
     values = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num(0)
     w = matloom.pack(torch.stack([values, torch.full((256,), 448.0)], dim=1).numpy(), "float8_e4m3fn").to(
         PLACE
@@ -117,10 +117,7 @@ def test_inputs_are_exact_unless_int8_is_asked_for():
 
 @needs_gpu
 @pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("by_triton", [False, True])
-def test_a_row_has_the_same_bits_in_any_batch_at_full_size(request, format, by_triton):
-    if by_triton:
-        request.getfixturevalue("as_on")(processors=132)
+def test_a_row_has_the_same_bits_in_any_batch_at_full_size(format):
     x = random_tensor((1100, 4096), torch.float16 if format == "float16" else torch.bfloat16)
     whole = check_layer(x, format, 4096)
     for rows in (1, 13, 29, 65, 200):

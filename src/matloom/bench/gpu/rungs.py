@@ -57,7 +57,7 @@ def _cuda(rung: Rung, a: torch.Tensor, b: torch.Tensor) -> tuple[Any, dict[str, 
 
 
 def _triton(a: torch.Tensor, b: torch.Tensor) -> tuple[Any, dict[str, Detail]]:
-    launch: Any = Matmul(a, b).plan(current_device()).launches[0]
+    launch = Matmul(a, b).plan(current_device()).launches[0]
     block = launch.options["num_warps"] * launch.architecture.warp_size
     return functools.partial(gpu.matmul, a, b), _launch(launch.grid[:2], (block, 1))
 

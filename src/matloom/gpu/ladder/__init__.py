@@ -6,7 +6,6 @@ from importlib import resources
 from typing import Any
 
 from matloom.formats.layout import ceil_divide
-from matloom.gpu import cuda
 from matloom.gpu.devices import device_of, require
 
 
@@ -36,9 +35,38 @@ RUNGS = (
 )
 
 
+def _checked(outcome: tuple[Any, ...]) -> Any:
+    """The value that a call of CUDA's returned after its status, if any."""
+    status, *values = outcome
+    if int(status):
+        raise OSError(f"CUDA reported {getattr(status, 'name', status)}")
+    return values[0] if values else None
+
+
 def compile_rung(rung: Rung, target: str) -> tuple[str, bytes]:
-    """A rung's PTX and machine code for a target such as `sm_90`."""
-    return cuda.compile_source({f"{rung.name}.cu": rung.source()}, target)
+    """A rung's PTX and machine code for a target such as `sm_90`. It needs no GPU and no driver."""
+    nvrtc = require("cuda.bindings.nvrtc", "cuda-bindings")
+    try:
+        program = _checked(
+            nvrtc.nvrtcCreateProgram(rung.source().encode(), f"{rung.name}.cu".encode(), 0, [], [])
+        )
+    except RuntimeError:
+        raise ImportError(
+            "the CUDA ladder needs NVRTC, which was not found: pip install 'matloom[gpu]'"
+        ) from None
+
+    def output(kind: str) -> bytes:
+        buffer = bytes(_checked(getattr(nvrtc, f"nvrtcGet{kind}Size")(program)))
+        _checked(getattr(nvrtc, f"nvrtcGet{kind}")(program, buffer))
+        return buffer
+
+    try:
+        if int(nvrtc.nvrtcCompileProgram(program, 1, [f"--gpu-architecture={target}".encode()])[0]):
+            log = output("ProgramLog").rstrip(b"\0").decode(errors="replace")
+            raise OSError(f"NVRTC cannot compile {rung.name}.cu for {target}: {log}")
+        return output("PTX").rstrip(b"\0").decode(), output("CUBIN")
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
 
 
 class LoadedRung:
@@ -49,13 +77,15 @@ class LoadedRung:
         (rows, depth), columns = a.shape, b.shape[1]
         self._operands, self._result = (a, b), a.new_empty((rows, columns), dtype=torch.float32)
         _, machine_code = compile_rung(rung, device_of(a).architecture.name)
+        self._driver = driver = require("cuda.bindings.driver", "cuda-bindings")
         torch.cuda.synchronize(a.device)  # which makes torch's context the one that the driver loads into
-        function = cuda.load_function(machine_code, rung.name)
-        stream = cuda.driver().CUstream(torch.cuda.current_stream(a.device).cuda_stream)
+        module = _checked(driver.cuModuleLoadData(machine_code))
+        function = _checked(driver.cuModuleGetFunction(module, rung.name.encode()))
+        stream = driver.CUstream(torch.cuda.current_stream(a.device).cuda_stream)
         values = (a.data_ptr(), b.data_ptr(), self._result.data_ptr(), rows, depth, columns)
         types = (ctypes.c_void_p,) * 3 + (ctypes.c_int,) * 3
         self._launch = (function, *rung.grid(rows, columns), 1, *rung.block, 1, 0, stream, (values, types), 0)
 
     def __call__(self) -> Any:
-        cuda.checked(cuda.driver().cuLaunchKernel(*self._launch))
+        _checked(self._driver.cuLaunchKernel(*self._launch))
         return self._result

@@ -17,7 +17,7 @@ from matloom.formats.layout import ceil_divide
 from matloom.gpu.architectures import Architecture
 from matloom.gpu.devices import Device, GpuUnavailableError
 from matloom.gpu.kernels.common import finish_kernel
-from matloom.gpu.launches import Launch, TritonLaunch
+from matloom.gpu.launches import TritonLaunch
 from matloom.gpu.rules import Layout, UnsupportedError, dtype_name
 
 # Plans hold no tensors, so this many take a few megabytes at most.
@@ -74,7 +74,7 @@ def describe(tensor: torch.Tensor, shape: list[int], strides: list[int], block: 
 
 def finishing_launch(
     architecture: Architecture, size: int, columns: int, segments: int, activation: str | None
-) -> Launch:
+) -> TritonLaunch:
     """The launch that adds up the segments of a product of `size` elements, and applies its epilogue."""
     block = 256 if size < 2**18 else 1024
     constants = {"ACTIVATION": activation, "BLOCK": block}
@@ -91,7 +91,7 @@ class Plan(ABC):
         self.device = device
         self.shape = shape
         self.dtype = dtype
-        self.launches: list[Launch] = []
+        self.launches: list[TritonLaunch] = []
         self.sizes: tuple[int, ...] = ()  # those that decide how long it takes
         self.summary = "nothing to compute"
         self.choices: dict[str, Any] = {}  # what dispatch has decided about it, by operation

@@ -12,7 +12,6 @@ from matloom.gpu.architectures import Tile
 from matloom.gpu.devices import Device
 from matloom.gpu.kernels.linear import linear_kernel
 from matloom.gpu.launches import TritonLaunch
-from matloom.gpu.plans import hopper_linear
 from matloom.gpu.plans.base import (
     PLANS_KEPT,
     UNFUSED,
@@ -149,16 +148,4 @@ class LinearPlan(Plan):
         self.launches[1](out, partial, row_scales, bias)
 
 
-@lru_cache(PLANS_KEPT)
-def plan_linear(
-    x: Layout,
-    format: str,
-    weights_shape: tuple[int, int],
-    bias: Layout | None,
-    activation: str | None,
-    dtype: torch.dtype,
-    device: Device,
-) -> Plan:
-    is_hoppers = hopper_linear.serves(x.dtype, format, weights_shape[1], dtype, device)
-    kind = hopper_linear.HopperLinearPlan if is_hoppers else LinearPlan
-    return kind(x, format, weights_shape, bias, activation, dtype, device)
+plan_linear = lru_cache(PLANS_KEPT)(LinearPlan)
