@@ -229,3 +229,30 @@ def test_a_containers_quota(tmp_path, files, expected):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert host.quota(tmp_path, tmp_path / "membership") == expected
+
+
+def test_a_team_that_stalls_is_passed_over_for_a_while():
+    """The team is one member with a clock of our own, who returns `late` seconds after finishing."""
+    program = """
+import ctypes as c, numpy as np, matloom
+from matloom.cpu import threads
+now, late, regions = 0.0, 0.0, []
+def parallel(join, data, *_):
+    global now
+    c.CFUNCTYPE(None, c.c_void_p)(join)(data)
+    now += late
+    regions.append(now)
+team = [
+    c.CFUNCTYPE(None, c.c_void_p, c.c_void_p, c.c_int, c.c_int)(parallel),
+    c.CFUNCTYPE(c.c_int)(lambda: 0),
+    c.CFUNCTYPE(c.c_double)(lambda: now),
+]
+threads._workers = threads.Workers(2, tuple(c.cast(each, c.c_void_p).value for each in team))
+a = np.ones((192, 192), np.float32)
+for late, passed in [(1e-4, 0), (4e-3, 0), (0, 0), (0, 0.05), (0, 1), (0, 0)]:
+    now += passed
+    regions.clear()
+    assert (matloom.matmul(a, a) == 192).all()
+    print(len(regions), end="")
+"""
+    assert run(program) == "110011"

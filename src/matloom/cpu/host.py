@@ -241,10 +241,12 @@ def is_forked() -> bool:
     return len(fields) > 6 and fields[6].isdecimal() and bool(int(fields[6]) & _PF_FORKNOEXEC)
 
 
-def openmp_functions(library: str) -> tuple[int, int] | None:
-    """The addresses of `GOMP_parallel` and `omp_get_thread_num` as a loaded library finds them, if it does."""
+def openmp_functions(library: str) -> tuple[int, ...] | None:
+    """The addresses of OpenMP's parallel region, thread number and clock, if a loaded library finds them."""
     try:
         loaded = ctypes.CDLL(library)
-        return address_of(loaded, "GOMP_parallel"), address_of(loaded, "omp_get_thread_num")
+        return tuple(
+            address_of(loaded, name) for name in ("GOMP_parallel", "omp_get_thread_num", "omp_get_wtime")
+        )
     except (OSError, AttributeError):
         return None

@@ -35,7 +35,7 @@ class Workers(NamedTuple):
     """Who runs a job: `threads` of our pool, or of the OpenMP team that `host.openmp_functions` gave."""
 
     threads: int
-    team: tuple[int, int] | None = None
+    team: tuple[int, ...] | None = None
 
 
 class Stage(NamedTuple):
@@ -74,7 +74,7 @@ def job(
     most = min(workers.threads, room // max(scratch, 1))
     threads = [max(1, min(most, stage.threads, stage.tasks)) for stage in stages]
     words = [
-        *pool.JobHeader(len(stages), max(threads, default=1), scratch, is_long, *(workers.team or (0, 0)))
+        *pool.JobHeader(len(stages), max(threads, default=1), scratch, is_long, *(workers.team or (0, 0, 0)))
     ]
     start, settings = len(words) + len(stages) * len(pool.StageHeader._fields), list[int]()
     for stage, count in zip(stages, threads, strict=True):

@@ -3,6 +3,9 @@
 Each participant has a mailbox; the caller is participant 0. A stage's tasks are dealt out as one range each,
 and whoever runs out steals from the others. Participant i invites 2i+1 and 2i+2, so waking takes
 logarithmic time, and an invitation not yet taken up is withdrawn, so nobody waits for a sleeper.
+
+An OpenMP team does wait for every member, even one whose core another program has. After such a stall,
+jobs that name a team run on this pool for a while.
 """
 
 from collections.abc import Iterator
@@ -11,7 +14,7 @@ from typing import Any, NamedTuple
 
 from matloom.cpu.host import HUGE_PAGE, MADV_HUGEPAGE
 from matloom.cpu.kernels import ENTRY
-from matloom.jit import I32, I64, PTR, Builder, Operand, Pointer, Value
+from matloom.jit import F64, I32, I64, PTR, Builder, Operand, Pointer, Value
 
 MOST_THREADS = 1024
 MOST_OPERANDS = 32
@@ -19,7 +22,11 @@ MAILBOX_BYTES = 256  # Two pairs of cache lines, as processors fetch them.
 
 _IDLE, _ASLEEP, _INVITED, _WORKING = range(4)
 _STATE, _LOCK, _OWNER, _CURSOR, _SCRATCH, _SCRATCH_BYTES, _ALLOCATION = 0, 1, 2, 16, 17, 18, 19
-_BUSY, _WORKERS = 3, 4  # In mailbox 0, which has no worker.
+# In mailbox 0, which has no worker. The last two are times by the team's clock.
+_BUSY, _WORKERS, _CALLER_FINISHED, _TEAM_RESUMES = 3, 4, 5, 6
+_LEAST_STALL_SECONDS = 5e-4  # Longer than it takes to wake a member, and shorter than a time slice.
+_STALLS_PER_PAUSE = 32  # So that trying the team again costs little.
+_LONGEST_PAUSE_SECONDS = 0.5
 _PAUSES_PER_YIELD = 64
 _YIELDS_BEFORE_SLEEP = 400  # About a millisecond.
 _MOST_WITH_HUGE_PAGES = 8  # Threads. Rounding up for more would take too much memory.
@@ -58,6 +65,7 @@ class JobHeader(NamedTuple):
     is_long: int
     team_parallel: int
     team_member: int
+    team_clock: int
 
 
 class StageHeader(NamedTuple):
@@ -79,6 +87,7 @@ class Region(NamedTuple):
     threads: Any
     step: Any
     team_member: Any
+    team_clock: Any
 
 
 class _Pool:
@@ -197,18 +206,32 @@ class _Pool:
             with code.when(huge & (box[_ALLOCATION] != 0)):
                 code.call(links.madvise, box[_SCRATCH], rounded, code.constant(I32, MADV_HUGEPAGE))
 
-    def share(self, job: Any, region: Region) -> None:
+    def time(self, slot: int) -> Pointer:
+        return (self.mailbox(0) + slot).pointer(F64)
+
+    def run_on_team(self, job: Any) -> None:
+        code = self.code
+        began, zero = code.call(job.team_clock, returns=F64), code.constant(I32, 0)
+        # The whole team, always: OpenMP ends threads when a team shrinks.
+        code.call(job.team_parallel, code.address_of("join_team"), self.pointer, zero, zero)
+        now, finished = code.call(job.team_clock, returns=F64), self.time(_CALLER_FINISHED)[0]
+        waited = now - finished
+        # No task was left when the caller finished, so one that was running explains no longer a wait than this.
+        with code.when(waited > (finished - began) * 2.0 + _LEAST_STALL_SECONDS, rarely=True):
+            self.time(_TEAM_RESUMES)[0] = now + code.minimum(
+                waited * _STALLS_PER_PAUSE, _LONGEST_PAUSE_SECONDS
+            )
+
+    def share(self, job: Any, region: Region, on_team: Value) -> None:
         """Run one step of a stage on several threads."""
         code = self.code
         for index, field in enumerate(region):
             self.links.region.pointer(I64)[index] = field.to(I64)
         with code.loop(region.threads) as each:
             self.mailbox(each)[_CURSOR] = each * region.tasks // region.threads
-        for has_team in code.either(job.team_parallel != 0):
+        for has_team in code.either(on_team):
             if has_team:
-                # The whole team, always: OpenMP ends threads when a team shrinks.
-                zero = code.constant(I32, 0)
-                code.call(job.team_parallel, code.address_of("join_team"), self.pointer, zero, zero)
+                self.run_on_team(job)
                 continue
             self.invite_children(0, region.threads)
             code.call("work", self.pointer, 0)
@@ -219,7 +242,9 @@ class _Pool:
                 with self.spin() as (stop_if, _):
                     stop_if(state.atomic_load() != _WORKING)
 
-    def run_stages(self, start: Pointer, operands: Pointer, threads: Value, scratch: Value) -> None:
+    def run_stages(
+        self, start: Pointer, operands: Pointer, threads: Value, scratch: Value, on_team: Value
+    ) -> None:
         code, job = self.code, start.fields(JobHeader)
         with code.loop(job.stages) as index:
             stage = (start + 8 * len(JobHeader._fields) + index * 8 * len(StageHeader._fields)).fields(
@@ -230,12 +255,9 @@ class _Pool:
             with code.loop(stage.steps) as step:
                 for shared in code.either(sharers > 1):
                     if shared:
-                        self.share(
-                            job,
-                            Region(
-                                stage.function, settings, own, stage.tasks, sharers, step, job.team_member
-                            ),
-                        )
+                        team = job.team_member, job.team_clock
+                        region = Region(stage.function, settings, own, stage.tasks, sharers, step, *team)
+                        self.share(job, region, on_team)
                         continue
                     with self.default_float_mode(), code.loop(stage.tasks) as task:
                         code.call(stage.function, settings, own, task, scratch, step)
@@ -265,7 +287,11 @@ class _Pool:
         has_pool = busy.compare_exchange(0, 1)
         first = code.select(has_pool, self.mailbox(0), spare).pointer(I64)
         threads = code.variable(I64, code.select(has_pool, job.threads, 1))
-        with code.when((threads.value > 1) & (job.team_parallel == 0)):
+        team = code.variable(I64, job.team_parallel)
+        with code.when((threads.value > 1) & (team.value != 0)):
+            is_paused = code.call(job.team_clock, returns=F64) < self.time(_TEAM_RESUMES)[0]
+            team.value = code.select(is_paused, 0, team.value)
+        with code.when((threads.value > 1) & (team.value == 0)):
             threads.value = self.hire(threads.value)
         least = code.variable(I64, job.scratch_bytes)
         with code.loop(threads.value) as each:
@@ -278,7 +304,7 @@ class _Pool:
             python = code.variable(I64, 0)
             with code.when(job.is_long != 0):
                 python.value = code.call(links.PyEval_SaveThread, returns=I64)
-            self.run_stages(start, operands, threads.value, first[_SCRATCH])
+            self.run_stages(start, operands, threads.value, first[_SCRATCH], team.value != 0)
             # Before the GIL is taken back: at exit that may never return.
             with code.when(has_pool):
                 busy.atomic_store(0)
@@ -305,5 +331,9 @@ def emit_pool(code: Builder, target: object, architecture: str) -> None:
         me = code.call(region.team_member, returns=I32).to(I64)
         with code.when(me < region.threads):
             code.call("work", links, me)
+        with code.when(me == 0):
+            _Pool(code, architecture, links).time(_CALLER_FINISHED)[0] = code.call(
+                region.team_clock, returns=F64
+            )
     with code.function(ENTRY, [PTR, PTR, I64], returns=I64) as (bound, objects, count):
         _Pool(code, architecture, bound + _BYTES_HEADER).run(objects.pointer(I64), count)
