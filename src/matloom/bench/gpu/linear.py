@@ -25,7 +25,7 @@ from matloom.gpu.devices import current_device
 
 # (inputs, outputs): those of a 70B Llama, then of an 8B one.
 _LAYERS = ((8192, 28672), (4096, 4096))
-_BATCHES = (1, 16, 64, 512)
+_BATCHES = (1, 4, 16, 64, 128, 512)
 _TOLERANCE = 1.6e-2  # the result is bfloat16
 _INT4_TOLERANCE = 0.25
 
