@@ -5,7 +5,6 @@ torch's dispatcher, our checks and the search for a plan together take longer th
 
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,16 +29,10 @@ def may_keep(tensors: tuple[Tensor, ...]) -> bool:
     )
 
 
-def _chosen_plan(operation: Operation, given: tuple[Tensor | None, ...]) -> Any:
-    """Our plan, if it was chosen and can take the caller's own tensors, with no gradient to record."""
+def _runs_directly(operation: Operation, given: tuple[Tensor | None, ...]) -> bool:
+    """Whether its plan can take the caller's own tensors, with no gradient to record."""
     is_bare = all(own is other for own, other in zip(operation.tensors, given, strict=False))
-    return dispatch.route(operation)[1] if is_bare and not needs_grad(*given) else None
-
-
-def _is_torchs(operation: Operation) -> bool | None:
-    """Whether torch's kernel was chosen, or None while that is open."""
-    choice = dispatch.route(operation)[0]
-    return choice.library == "torch" if choice.lasts else None
+    return is_bare and not needs_grad(*given)
 
 
 def _keep(options: Hashable, tensors: tuple[Tensor, ...], call: Callable[..., Tensor]) -> None:
@@ -56,12 +49,14 @@ def _keep_torchs(options: Hashable, tensors: tuple[Tensor, ...], call: Callable[
 
 def keep_matmul(a: Tensor, b: Tensor) -> None:
     operation = operations.Matmul(a, b)
-    is_torchs, dtype = _is_torchs(operation), a.dtype
-    if is_torchs and operation.has_rival:
+    (choice, plan), dtype = dispatch.route(operation), a.dtype
+    if not choice.lasts:
+        return
+    if plan is None and operation.has_rival:
         _keep_torchs("matmul", (a, b), lambda a, b: torch.matmul(a, b).contiguous())
-    elif plan := _chosen_plan(operation, (a, b)):
+    elif plan and _runs_directly(operation, (a, b)):
         _keep("matmul", (a, b), lambda a, b: plan(a, b, None))
-    elif is_torchs is not None:
+    else:
         _keep("matmul", (a, b), lambda a, b: MATMUL.overload(a, b, None, dtype))
 
 
@@ -75,14 +70,16 @@ def keep_dense_linear(tensors: tuple[Tensor, ...], cast: torch.dtype | None) -> 
     dtype = cast or tensors[0].dtype
     x, w, *bias = (each if each.dtype == dtype else torch.empty_like(each, dtype=dtype) for each in tensors)
     operation = operations.linear(x, w, bias[0] if bias else None)
-    is_torchs = _is_torchs(operation)
-    if is_torchs and cast is None:
+    choice, plan = dispatch.route(operation)
+    if not choice.lasts:
+        return
+    if plan is None and cast is None:
         _keep_torchs("linear", tensors, functional.linear)
-    elif is_torchs and not needs_grad(*tensors):
+    elif plan is None and not needs_grad(*tensors):
         _keep("linear", tensors, partial(_cast_linear, dtype))
-    elif plan := _chosen_plan(operation, tensors):
+    elif plan and _runs_directly(operation, tensors):
         _keep("linear", tensors, plan)
-    elif is_torchs is not None:
+    else:
         _keep("linear", tensors, lambda x, w, bias: LINEAR.overload(x, w, bias, None, cast, dtype))
 
 
@@ -98,9 +95,10 @@ def keep_packed_linear(
 ) -> None:
     """What is kept takes x, the weights' parts and the bias."""
     operation = operations.linear(x, w, bias, activation, dtype, input_format)
-    if plan := _chosen_plan(operation, (x, bias)):
+    choice, plan = dispatch.route(operation)
+    if plan and _runs_directly(operation, (x, bias)):
         _keep(options, tensors, plan)
-    elif _is_torchs(operation) is not None:
+    elif choice.lasts:
         packing = (w.format, *w.shape)
 
         def through_operator(x: Tensor, parts: dict[str, Tensor], bias: Tensor | None) -> Tensor:

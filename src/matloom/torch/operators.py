@@ -61,7 +61,7 @@ def needs_grad(*tensors: Tensor | None) -> bool:
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether a CPU kernel may read its memory."""
-    return _is_plain.get(_dispatch_keys(tensor).raw_repr()) or (tensor.is_cpu and _learn_keys(tensor))
+    return _is_plain.get(_dispatch_keys(tensor).raw_repr()) or _learn_keys(tensor)
 
 
 def _is_dense(tensor: Tensor) -> bool:
@@ -113,7 +113,7 @@ class Operator:
                 continue
             if type(tensor) is not Tensor and type(tensor) is not Parameter:
                 return self._dispatched(tensors)
-            if not (_is_plain.get(_dispatch_keys(tensor).raw_repr()) or is_plain(tensor)):
+            if not (_is_plain.get(_dispatch_keys(tensor).raw_repr()) or _learn_keys(tensor)):
                 return self._dispatched(tensors)
             if tensor.requires_grad and is_grad_enabled():
                 call = self.recorded

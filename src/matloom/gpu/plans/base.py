@@ -14,7 +14,7 @@ from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-def
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from matloom.formats.layout import ceil_divide
-from matloom.gpu.architectures import Architecture
+from matloom.gpu.architectures import Architecture, Tile
 from matloom.gpu.devices import Device, GpuUnavailableError
 from matloom.gpu.kernels.common import finish_kernel
 from matloom.gpu.launches import TritonLaunch
@@ -57,6 +57,10 @@ def broadcast_strides(shape: Sequence[int], strides: Sequence[int], axes: int) -
     """Strides over `axes` axes, 0 along those that are missing or of size 1."""
     own = [0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True)]
     return [0] * (axes - len(own)) + own
+
+
+def tile_count(tile: Tile, rows: int, columns: int) -> int:
+    return ceil_divide(rows, tile.rows) * ceil_divide(columns, tile.columns)
 
 
 def triton_dtype(dtype: torch.dtype) -> Any:

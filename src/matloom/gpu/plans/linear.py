@@ -19,6 +19,7 @@ from matloom.gpu.plans.base import (
     check_dimensions,
     finishing_launch,
     merge_axes,
+    tile_count,
     triton_dtype,
 )
 from matloom.gpu.rules import FLOATS, Layout, UnsupportedError, dtype_name
@@ -59,7 +60,7 @@ def _choose_tile(rows: int, columns: int, skinny: Tile, kind: str, device: Devic
     if rows <= 2 * skinny.rows:
         return skinny if rows <= skinny.rows else tiles.get(f"{kind} 32", skinny)
     tall = tiles.get(f"{kind} 128", tiles[kind])
-    programs = ceil_divide(rows, tall.rows) * ceil_divide(columns, tall.columns)
+    programs = tile_count(tall, rows, columns)
     return tall if rows > tiles[kind].rows and programs >= _NEARLY_ALL * device.processors else tiles[kind]
 
 
@@ -99,7 +100,7 @@ class LinearPlan(Plan):
         segment_depth = _segment_depth(
             ceil_divide(columns, skinny.columns), depth, bool(scheme.group_size), device
         )
-        programs = ceil_divide(rows, tile.rows) * ceil_divide(columns, tile.columns)
+        programs = tile_count(tile, rows, columns)
         split = depth > segment_depth and (tile is skinny or programs < _NEARLY_ALL * device.processors)
         self._segments = ceil_divide(depth, segment_depth) if split else 1
 

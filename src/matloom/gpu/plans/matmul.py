@@ -21,6 +21,7 @@ from matloom.gpu.plans.base import (
     describe,
     finishing_launch,
     merge_axes,
+    tile_count,
     triton_dtype,
 )
 from matloom.gpu.rules import FLOAT8S, FLOATS, Layout, UnsupportedError, dtype_name
@@ -163,7 +164,7 @@ class MatmulPlan(Plan):
         if rows <= 16:
             return "matmul skinny"
         large = self.device.architecture.tiles["matmul large"]
-        fills = count * _tile_count(large, rows, columns) * 3 >= self.device.processors * 2
+        fills = count * tile_count(large, rows, columns) * 3 >= self.device.processors * 2
         return "matmul large" if fills and min(rows, columns) > 64 else "matmul medium"
 
     def _can_stream(self, left: Matrix, right: Matrix) -> bool:
@@ -187,8 +188,8 @@ class MatmulPlan(Plan):
         architecture, processors = self.device.architecture, self.device.processors
         rows, columns = left.outer, right.outer
         tile = architecture.tiles["matmul streamed"]
-        tiles = _tile_count(tile, rows, columns)
-        narrow_tiles = _tile_count(architecture.tiles["matmul large"], rows, columns)
+        tiles = tile_count(tile, rows, columns)
+        narrow_tiles = tile_count(architecture.tiles["matmul large"], rows, columns)
         waves, narrow_waves = ceil_divide(tiles, processors), ceil_divide(narrow_tiles, processors)
         # The widest tile has no registers for a second set of sums.
         persistent = waves <= _NARROW_WAVE * narrow_waves and self._mode != "flushed"
@@ -211,7 +212,7 @@ class MatmulPlan(Plan):
             "COPIED": copied,
             "PROGRAMS": processors if persistent else None,
         }
-        grid = (min(tiles, processors) if persistent else _tile_count(tile, rows, columns), 1)
+        grid = (min(tiles, processors) if persistent else tile_count(tile, rows, columns), 1)
         product = TritonLaunch(
             streamed_matmul_kernel, architecture, grid, (rows, columns, left.depth), constants, tile
         )
@@ -228,7 +229,7 @@ class MatmulPlan(Plan):
             tile = tile._replace(warps=8)  # for the registers of a second set of sums
         constants = self._constants(tile)
         step = constants["STEP"]
-        programs = count * _tile_count(tile, rows, columns)
+        programs = count * tile_count(tile, rows, columns)
         # Too few tiles cannot keep the memory busy, so they share out the depth.
         wanted = 2 * self.device.processors // programs
         segments = max(1, min(wanted, depth // (_LEAST_SEGMENT_STEPS * step)))
@@ -284,10 +285,6 @@ class MatmulPlan(Plan):
         partial = self._allocate_partial()
         product(partial, a, b, None)
         self.launches[1](out, partial, None, bias)
-
-
-def _tile_count(tile: Tile, rows: int, columns: int) -> int:
-    return ceil_divide(rows, tile.rows) * ceil_divide(columns, tile.columns)
 
 
 plan_matmul = lru_cache(PLANS_KEPT)(MatmulPlan)
