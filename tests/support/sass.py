@@ -1,4 +1,4 @@
-"""Reading Hopper's machine code: its inner loop, and registers that are overwritten while a `wgmma` reads them."""
+"""Reading Hopper's machine code, for registers that are overwritten while a `wgmma` reads them."""
 
 import re
 import subprocess
@@ -50,16 +50,6 @@ def disassemble(binary):
         file.flush()
         run = subprocess.run([_CUOBJDUMP, "-sass", file.name], capture_output=True, text=True, check=True)
     return parse(run.stdout)
-
-
-def inner_loop(code):
-    """The shortest loop that holds a tensor-core instruction."""
-    loops = (
-        [each for each in code if branch.target <= each.address <= branch.address]
-        for branch in code
-        if branch.target is not None
-    )
-    return min((loop for loop in loops if any("MMA." in each.opcode for each in loop)), key=len)
 
 
 def wgmma_hazards(code):
