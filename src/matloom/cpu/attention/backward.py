@@ -173,7 +173,7 @@ class Backward(Plan):
             pack_gradients=row_packer(problem.out_gradient, plain),
             pack_keys=row_packer(problem.k, plain, is_right=True),
             pack_values=row_packer(problem.v, plain, is_right=True),
-            pack_key_depths=self.depth_packer(problem.k),
+            pack_key_depths=self.depth_packer(problem.k, self.plain),
             q_times_k=self.tiles(plain, queries, keys, scores.stride),
             to_probabilities=self.tiles(plain, gradients, values, to_scores.stride),
             softmax=self.strip_kernel(emit_softmax_gradient, scores.stride, to_scores.stride),

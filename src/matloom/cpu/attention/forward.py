@@ -14,7 +14,7 @@ from matloom.cpu.attention.softmax import RUN, emit_softmax, exp_nonpositive, fi
 from matloom.cpu.gemm.blocked import CHUNK
 from matloom.cpu.gemm.contract import Block, BlockParams, OutputBlock, Prefetch
 from matloom.cpu.gemm.epilogue import Epilogue, EpilogueParams, emit_epilogue
-from matloom.cpu.gemm.kernels.arithmetic import densest
+from matloom.cpu.gemm.kernels.arithmetic import BFLOAT_PAIRS, densest
 from matloom.cpu.gemm.kernels.gemv_axpy import AxpyGemv, emit_gemv_axpy
 from matloom.cpu.gemm.kernels.macro_kernel import emit_macro_kernel
 from matloom.cpu.gemm.kernels.micro_kernel import MicroKernel
@@ -246,6 +246,8 @@ class Forward(Plan):
         strip_rows = self.rows if decodes else _STRIP_ROWS
         is_plain = decodes or dtype != FLOAT32
         arithmetic = self.plain if is_plain else densest(self.target, q.dtype, k.dtype, dtype)
+        rounds = self.problem.may_round and arithmetic == BFLOAT_PAIRS and v.dtype == BFLOAT16
+        weighing = BFLOAT_PAIRS if rounds else self.plain
         queries = scratch.rows(token_block * self.shared, self.width)
         accumulators = scratch.rows(token_block * self.shared, self.value_width)
         scores = scratch.rows(strip_rows, key_block)
@@ -265,15 +267,15 @@ class Forward(Plan):
                 keys=(keys := scratch.panels(key_block, self.width)),
                 values=(values := scratch.panels(self.value_width, key_block)),
                 pack_keys=row_packer(k, arithmetic, is_right=True),
-                pack_values=self.depth_packer(v),
+                pack_values=self.depth_packer(v, weighing),
                 q_times_k=self.tiles(arithmetic, queries, keys, scores.stride),
-                p_times_v=self.tiles(self.plain, scores, values, accumulators.stride),
+                p_times_v=self.tiles(weighing, scores, values, accumulators.stride),
             )
         strides = EpilogueParams(self.shared * accumulators.stride, out.strides[-2], out.strides[-1])
         return _Params(
             self.geometry(token_block, key_block, strip_rows),
             pack_queries=row_packer(q, arithmetic),
-            softmax=self.strip_kernel(emit_softmax, scores.stride, accumulators.stride),
+            softmax=self.strip_kernel(emit_softmax, scores.stride, accumulators.stride, rounds),
             epilogue=Kernel(emit_epilogue, Epilogue((dtype, out.dtype), out.has_adjacent_columns), strides),
             queries=queries,
             accumulators=accumulators,

@@ -46,6 +46,8 @@ class Problem(NamedTuple):
     scale: float
     counts_elements: bool = False
     out_gradient: Layout | None = None
+    # Whether bfloat16 values may be weighed by probabilities that are rounded likewise, as in PyTorch.
+    may_round: bool = False
 
 
 def cache_key(shape: Sequence[int], strides: Sequence[int], keys: int) -> Hashable:
@@ -148,17 +150,17 @@ class Plan:
         """Tokens whose rows are whole strips."""
         return even_block(self.queries, most_rows // self.shared, strip_rows // gcd(strip_rows, self.shared))
 
-    def strip_kernel(self, emit: Any, scores_stride: int = 0, other_stride: int = 0) -> Kernel:
+    def strip_kernel(self, emit: Any, scores_stride: int = 0, other_stride: int = 0, rounds: bool = False) -> Kernel:
         mask = self.problem.mask
         gap = mask.broadcast_strides(1)[-1] if mask else 0
-        spec = Softmax(self.accumulator_dtype, mask and mask.dtype, not mask or gap == mask.dtype.size)
+        spec = Softmax(self.accumulator_dtype, mask and mask.dtype, not mask or gap == mask.dtype.size, rounds)
         params = StripParams(float(self.problem.scale), gap, scores_stride, other_stride, self.value_width)
         return Kernel(emit, spec, params)
 
-    def depth_packer(self, layout: Layout) -> Kernel:
+    def depth_packer(self, layout: Layout, arithmetic: Arithmetic) -> Kernel:
         """Packs a right operand whose tokens are the depth."""
-        casts, adjacent = cast_chain(layout.dtype, self.accumulator_dtype), layout.has_adjacent_columns
-        spec = Packing(casts, self.plain, is_right=True, along_depth=False, adjacent=adjacent)
+        casts, adjacent = cast_chain(layout.dtype, arithmetic.right), layout.has_adjacent_columns
+        spec = Packing(casts, arithmetic, is_right=True, along_depth=False, adjacent=adjacent)
         return Kernel(emit_packer, spec, Strides(layout.strides[-1], layout.strides[-2]))
 
     def tiles(self, arithmetic: Arithmetic, left: ScratchRows, right: ScratchRows, stride: int) -> Kernel:

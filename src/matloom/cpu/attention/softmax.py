@@ -1,24 +1,27 @@
 """The online softmax between flash attention's GEMMs, on a strip of scores that is still in the nearest cache."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
+from operator import add
 from typing import Any, NamedTuple
 
 from matloom.cpu.runtime.params import Address, kernel_function
 from matloom.cpu.simd import activations
 from matloom.cpu.simd.access import clamp, load
 from matloom.cpu.simd.casts import cast
-from matloom.cpu.simd.dtypes import DType
+from matloom.cpu.simd.dtypes import BFLOAT16, FLOAT32, DType
 from matloom.cpu.targets import Target
-from matloom.jit import F32, F64, I32, I64, Builder, Pointer, Type, Value, vectors
+from matloom.jit import F32, F64, I32, I64, U16, Builder, Pointer, Type, Value, vectors
 
 RUN = 16  # Rows of scratch memory have space for a multiple of this many numbers.
 
 # 2**x on [-0.5, 0.5], to a relative error of 1e-7.
 _POWER_OF_TWO = (1.0, 0.6931469776, 0.2402224208, 0.05550733745, 0.009671512812, 0.001326472721)
+_ROUGH_POWER_OF_TWO = (1.0, 0.6932829271, 0.2422109594, 0.05500893106)  # To 1e-4, for rounding to bfloat16.
 # Smaller float32 exponentials are zero: their products with values would be subnormal, which is slow on Intel.
 _LEAST_POWER = -100
+_BFLOAT_ONES = 0x3F803F80
 _WAYS = 4  # Vectors in flight, to hide the exponential's latency.
 
 
@@ -42,6 +45,7 @@ class Softmax(NamedTuple):
     accumulator_dtype: DType
     mask: DType | None
     adjacent: bool  # Whether the mask's keys are.
+    rounds: bool = False  # Whether the exponentials are left as bfloat16, at the start of their row.
 
 
 class StripParams(NamedTuple):
@@ -63,7 +67,7 @@ class Strip(NamedTuple):
     other: Address = 0
 
 
-def exp_nonpositive(code: Builder, x: Value) -> Value:
+def exp_nonpositive(code: Builder, x: Value, polynomial: Sequence[float] = _POWER_OF_TWO) -> Value:
     """exp(x) for x ≤ 0. In float32 it takes two thirds of the instructions of the general one."""
     if x.type.scalar != F32:
         return activations.exp(code, x)
@@ -72,7 +76,7 @@ def exp_nonpositive(code: Builder, x: Value) -> Value:
     magic = 1.5 * 2**23 - _LEAST_POWER
     rounded = code.fma(x, 1 / math.log(2), magic)
     fraction = code.fma(x, 1 / math.log(2), magic - rounded)
-    *lower, highest = (each * 2.0 ** (127 + _LEAST_POWER) for each in _POWER_OF_TWO)
+    *lower, highest = (each * 2.0 ** (127 + _LEAST_POWER) for each in polynomial)
     result = code.constant(x.type, highest)
     for coefficient in reversed(lower):
         result = code.fma(result, fraction, coefficient)
@@ -122,7 +126,25 @@ class _Rows:
 
     def exp(self, scores: Value) -> Value:
         parts = vectors.split(scores, self.lanes)
-        return vectors.join(self.code.interleave(partial(exp_nonpositive, self.code), parts))
+        polynomial = _ROUGH_POWER_OF_TWO if self.spec.rounds else _POWER_OF_TWO
+        exp = partial(exp_nonpositive, self.code, polynomial=polynomial)
+        return vectors.join(self.code.interleave(exp, parts))
+
+    def store(self, row: Pointer, key: Value, terms: Value) -> Value:
+        """Store exponentials, and give one vector that has the sum of them as they are stored."""
+        code, target, lanes = self.code, self.target, self.lanes
+        if not self.spec.rounds:
+            row[key] = terms
+            while terms.type.lanes > lanes:
+                terms = add(*vectors.split(terms, terms.type.lanes // 2))
+            return terms
+        row.pointer(U16)[key] = rounded = target.narrow_bfloat(code, terms)
+        if terms.type.lanes == lanes:
+            return cast(code, target, rounded, BFLOAT16, FLOAT32)
+        total, ones = code.constant(F32.vector(lanes), 0), code.constant(I32.vector(lanes), _BFLOAT_ONES)
+        for pairs in vectors.split(rounded.view(I32), lanes):
+            total = target.bfloat_dot(code, total, pairs, ones)
+        return total
 
     def before(self, count: Value) -> Value:
         return self.code.constant(I32, range(self.lanes)) < count.to(I32)
@@ -177,11 +199,7 @@ def emit_softmax(code: Builder, target: Target, spec: Softmax) -> None:
             row_max, row_sum = finite_max(code, state.shift[0]), code.variable(vector, 0)
             decay = exp_nonpositive(code, (state.max[0] - row_max).splat(lanes)).lane(0)
             for key, width, _ in rows.runs(strip.keys):
-                row[key] = terms = rows.exp(row.vector(key, width) - row_max)
-                while terms.type.lanes > lanes:
-                    low, high = vectors.split(terms, terms.type.lanes // 2)
-                    terms = low + high
-                row_sum.value += terms
+                row_sum.value += rows.store(row, key, rows.exp(row.vector(key, width) - row_max))
             state.max[0] = state.shift[0]
             state.sum[0] = code.fma(state.sum[0], decay, vectors.fold(row_sum.value, Value.__add__))
             with code.loop(0, params.other_width, RUN) as column:

@@ -68,23 +68,46 @@ class _Packer:
                 stored = load(code, self.target, source + at, self.lanes, count)
                 into[at] = cast(code, self.target, stored, *self.casts)
 
+    def row(self, patch: Value) -> Pointer:
+        block = self.block
+        return block.destination.offset((patch - block.first) * block.stride).pointer(self.casts[1].storage)
+
+    def copy_taps(
+        self, pixels: Pointer, is_inside: Value, place: Value, first: Value, columns: tuple[Value, Value]
+    ) -> None:
+        """One row of taps, from one row of pixels, for these columns of results. Column 0 is the `first` patch."""
+        code, (channels, _, across) = self.code, self.patches
+        # Between these, a row of taps is one run of pixels.
+        inner = code.maximum((across.stride - 1 - across.first) // across.stride, columns[0])
+        outer = (across.pixels - across.taps - across.first + across.stride) // across.stride
+        outer = code.select(across.dilation == 1, code.minimum(outer, columns[1]), inner)
+        with code.loop(inner, outer) as column:
+            source = pixels + (across.first + column * across.stride) * channels
+            self.copy(source, is_inside, self.row(first + column), place, across.taps * channels)
+        skipped = code.maximum(outer - inner, 0)
+        with code.loop(columns[0], columns[1] - skipped) as index, code.loop(across.taps) as j:
+            column = code.select(index < inner, index, index + skipped)
+            x = across.first + column * across.stride + j * across.dilation
+            has_pixel = is_inside & (x >= 0) & (x < across.pixels)
+            self.copy(
+                pixels + x * channels, has_pixel, self.row(first + column), place + j * channels, channels
+            )
+
     def run(self) -> None:
         code, block, (channels, down, across) = self.code, self.block, self.patches
         images, line = block.source.pointer(self.casts[0].storage), across.taps * channels
         first_tap, last_tap = block.start // line, (block.start + block.depth + line - 1) // line
-        with code.loop(block.count) as index:
-            row = block.destination.offset(index * block.stride).pointer(self.casts[1].storage)
-            rest, column = (block.first + index) // across.results, (block.first + index) % across.results
+        end = block.first + block.count
+        with code.loop(block.first // across.results, (end + across.results - 1) // across.results) as rest:
             image, top = rest // down.results, down.first + rest % down.results * down.stride
-            left = across.first + column * across.stride
-            is_one_run = (across.dilation == 1) & (left >= 0) & (left + across.taps <= across.pixels)
-            taps_per_run = code.select(is_one_run, across.taps, 1)
-            with code.loop(first_tap, last_tap) as i, code.loop(0, across.taps, taps_per_run) as j:
-                y, x = top + i * down.dilation, left + j * across.dilation
-                is_inside = (y >= 0) & (y < down.pixels) & (x >= 0) & (x < across.pixels)
-                source = images + ((image * down.pixels + y) * across.pixels + x) * channels
-                self.copy(source, is_inside, row, i * line + j * channels, taps_per_run * channels)
-            row[block.depth] = self.zeros
+            first = rest * across.results
+            columns = code.maximum(block.first - first, 0), code.minimum(end - first, across.results)
+            with code.loop(first_tap, last_tap) as i:
+                y = top + i * down.dilation
+                pixels = images + (image * down.pixels + y) * across.pixels * channels
+                self.copy_taps(pixels, (y >= 0) & (y < down.pixels), i * line, first, columns)
+        with code.loop(block.first, end) as patch:
+            self.row(patch)[block.depth] = self.zeros
 
 
 def _emit_patches(code: Builder, target: Target, casts: tuple[DType, DType]) -> None:

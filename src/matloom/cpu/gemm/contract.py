@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from matloom.cpu.runtime.params import Address
 
 OVERRUN = 16  # Packers write up to a multiple of this many rows, columns and words.
-MOST_FUSED = 3  # Matrices that an epilogue reads beside the bias.
+MOST_FUSED = 5  # Matrices that an epilogue reads beside the bias: a residual and two norms.
 WHOLE = 1 << 40  # A span that takes all of a block's columns.
 
 
@@ -26,6 +26,8 @@ class Operands(NamedTuple):
     first_fused: Any = None  # The sources of the problem's `Fusion`.
     second_fused: Any = None
     third_fused: Any = None
+    fourth_fused: Any = None
+    fifth_fused: Any = None
 
     @property
     def fused(self) -> tuple[Any, ...]:

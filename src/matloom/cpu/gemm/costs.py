@@ -49,7 +49,7 @@ def tile_cycles(rows: int, steps: int, vectors: int, shape: TileShape, widening:
     """To multiply `rows` by `vectors` in tiles of `shape`, if `widening` a vector takes so many operations."""
     strips = ceil_divide(rows, shape.rows)
     height, cycles = rows / strips, 0.0
-    for width in (shape.vectors, 2, 1) if shape.rows <= 2 else (shape.vectors, 1):
+    for width in (shape.vectors, min(shape.vectors, 2), 1):
         tiles, vectors = divmod(vectors, width)
         step = max(LATENCY, (height + widening) * width / 2)
         cycles += tiles * (steps * step + _TILE + height * width)

@@ -30,6 +30,8 @@ class EpilogueParams(NamedTuple):
     first_fused: Steps = Steps()
     second_fused: Steps = Steps()
     third_fused: Steps = Steps()
+    fourth_fused: Steps = Steps()
+    fifth_fused: Steps = Steps()
 
 
 class EpilogueInput(NamedTuple):

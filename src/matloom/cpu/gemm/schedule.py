@@ -12,7 +12,7 @@ from matloom.cpu.gemm.problem import Axis, GemmProblem, Matrix
 from matloom.cpu.runtime.params import Kernel
 from matloom.cpu.runtime.program import Stage, useful_threads
 from matloom.cpu.simd.access import LINE, odd_lines
-from matloom.cpu.simd.dtypes import DType
+from matloom.cpu.simd.dtypes import BFLOAT16, DType
 from matloom.shapes.sizes import ceil_divide, even_block, even_share, round_up
 
 _CYCLES_PER_TASK = 600
@@ -91,8 +91,9 @@ def _usual_epilogue(problem: GemmProblem, path: Path) -> Kernel | None:
         )
 
     fused = fusion.sources if fusion else ()
+    result = problem.result._replace(flushes=path.arithmetic.left == BFLOAT16)  # As the dot products have.
     spec = Epilogue(
-        casts=(accumulator, problem.result, out.dtype),
+        casts=(accumulator, result, out.dtype),
         adjacent=out.column == out.dtype.size or problem.columns == 1,
         bias=bias and as_input(bias),
         activation=problem.activation,

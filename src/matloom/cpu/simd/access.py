@@ -51,10 +51,13 @@ def store(
         destination[0] = vector
     elif gap is None:
         target.store_partial(code, destination, vector, count)
+    elif count is None:
+        for lane in range(vector.type.lanes):
+            destination.offset(gap * lane)[0] = vector.lane(lane)
     else:
         staged = code.buffer(destination.element, vector.type.lanes)
         staged[0] = vector
-        with code.loop(vector.type.lanes if count is None else count) as index:
+        with code.loop(count) as index:
             destination.offset(gap * index)[0] = staged[index]
 
 

@@ -9,6 +9,12 @@ import numpy as np
 from matloom.jit import F32, I32, I64, Builder, Value
 
 _ERFC_REACH = 26.0  # Beyond it erfc is below 1e-295.
+# The logarithm of the normal distribution's upper tail. Beyond 6 it falls faster than that does, and never rises.
+_LOG_TAIL = (
+    -0.693144209, -0.79797931, -0.317810502, -0.037364802, 0.00587348703, -0.000637502291, 4.15559806e-05,
+    -1.20517199e-06,
+)  # fmt: skip
+_POWER_OF_TWO = (0.999999261, 0.693121808, 0.240247449, 0.0559179158, 0.00957011894)  # On [−0.5, 0.5], to 3e-6.
 
 
 def _polynomial(code: Builder, x: Value, coefficients: Sequence[float]) -> Value:
@@ -96,6 +102,15 @@ def gelu(code: Builder, x: Value) -> Value:
     middle, coefficients = _tail_fit(8 if x.type.bits == 32 else 24)
     t = 1.0 / code.fma(abs(x), math.sqrt(0.5), 2.0)
     tail = exp(code, x * x * -0.5) * t * _polynomial(code, t - middle, coefficients)
+    return x * code.select(x < 0, tail, 1.0 - tail)
+
+
+def short_gelu(code: Builder, x: Value) -> Value:
+    """For float32 on its way to bfloat16: good to 1e-5 above −5, in half of the instructions."""
+    power = code.maximum(-127.0, _polynomial(code, abs(x), [each / math.log(2) for each in _LOG_TAIL]))
+    magic = 1.5 * 2**23 + 127
+    rounded = power + magic
+    tail = _polynomial(code, power - (rounded - magic), _POWER_OF_TWO) * (rounded.view(I32) << 23).view(F32)
     return x * code.select(x < 0, tail, 1.0 - tail)
 
 

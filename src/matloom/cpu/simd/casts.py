@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 
 from matloom.cpu.simd.dtypes import DType
-from matloom.cpu.targets import Target
+from matloom.cpu.targets import Target, fallbacks
 from matloom.jit import F32, F64, I8, I16, I32, U8, U16, U32, U64, Builder, Type, Value
 
 
@@ -63,10 +63,7 @@ def _encode(code: Builder, target: Target, number: Value, to: DType) -> Value:
         case "float8_e4m3fn" | "float8_e5m2":
             return _round_to_float8(code, _round_to_odd(number), to)
         case "bfloat16":
-            single = number.to(F32)
-            bits = single.view(U32)
-            rounded = bits + 0x7FFF + (bits >> 16 & 1)
-            return (code.select(single != single, bits | 0x400000, rounded) >> 16).to(U16)
+            return (target if to.flushes else fallbacks).narrow_bfloat(code, number.to(F32))
         case "bool":
             return (number != 0).to(U8)
     return number.to(to.storage)

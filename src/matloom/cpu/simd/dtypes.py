@@ -20,6 +20,7 @@ class DType(NamedTuple):
     name: str
     swapped: bool = False
     saturates: bool = False  # For e4m3, which has no infinity: whether overflow gives ±448 and not NaN.
+    flushes: bool = False  # For bfloat16: whether rounding to it may take subnormals for zero.
 
     @property
     def storage(self) -> Type:

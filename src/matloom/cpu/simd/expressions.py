@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
-from matloom.cpu.simd.activations import ACTIVATIONS, copysign, erf, exp, log
+from matloom.cpu.simd.activations import ACTIVATIONS, copysign, erf, exp, log, short_gelu
 from matloom.cpu.simd.casts import cast
 from matloom.cpu.simd.dtypes import FLOAT32, INT64, DType
 from matloom.cpu.targets import Target
@@ -20,7 +20,7 @@ Term: TypeAlias = "Expression | float"
 REDUCTIONS = ("row_sum", "row_max", "row_min", "row_integer_sum")
 
 _CONSTANTS = {"constant": F32, "integer": I64, "boolean": BOOL}
-_COSTLY = {*ACTIVATIONS, "exp", "log", "erf"} - {"relu"}
+_COSTLY = {*ACTIVATIONS, "exp", "log", "erf", "short_gelu"} - {"relu"}
 
 _ELEMENTWISE: dict[str, Callable[..., Value]] = {
     **{
@@ -36,6 +36,7 @@ _ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "exp": exp,
     "log": log,
     "erf": erf,
+    "short_gelu": short_gelu,
     "sqrt": lambda code, x: code.intrinsic(f"sqrt.{x.type.suffix}", x.type, x),
     "maximum": Builder.maximum,
     "minimum": Builder.minimum,

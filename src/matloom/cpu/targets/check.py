@@ -24,6 +24,8 @@ def _apply(code: Builder, name: str, primitive: Callable[..., Any], words: Point
             return primitive(code, code.select(a & 0x7C00 == 0x7C00, a & 0xFC00, a).to(U16))
         case "narrow_half":
             return primitive(code, ((a & 0x8FFFFFFF) + (100 << 23) + (b & 0x08000000)).view(F32))
+        case "narrow_bfloat":
+            return primitive(code, (a | 1 << 23).view(F32))
         case "broadcast":
             return primitive(code, words[0], lanes)
         case "byte_pairs":

@@ -26,6 +26,13 @@ def narrow_half(code: Builder, numbers: Value) -> Value:
     return (code.select(size > 0x7F800000, 0x7E00, finite) | bits >> 16 & 0x8000).to(U16)
 
 
+def narrow_bfloat(code: Builder, numbers: Value) -> Value:
+    """float32 to bfloat16 bits (U16), rounding to nearest even. Hardware flushes subnormals."""
+    bits = numbers.view(U32)
+    rounded = bits + 0x7FFF + (bits >> 16 & 1)
+    return (code.select(numbers != numbers, bits | 0x400000, rounded) >> 16).to(U16)
+
+
 def broadcast(code: Builder, number: Value, lanes: int) -> Value:
     return number.splat(lanes)
 

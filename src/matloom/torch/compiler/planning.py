@@ -4,12 +4,13 @@ Where a size is dynamic, the choice of kernels must not follow from its value, o
 """
 
 from functools import lru_cache
+from math import prod
 
 import numpy as np
 
 from matloom.cpu.attention.forward import Forward
 from matloom.cpu.attention.plan import Problem
-from matloom.cpu.conv import convolution, implicit, patches
+from matloom.cpu.conv import convolution, patches
 from matloom.cpu.conv.windows_kernel import Reduction
 from matloom.cpu.conv.winograd import Winograd
 from matloom.cpu.gemm import matmul, selection
@@ -25,7 +26,7 @@ from matloom.cpu.simd.dtypes import DType
 from matloom.cpu.targets import Target
 from matloom.shapes.images import Pair, Sliding
 
-_WINOGRAD_SHARE = 0.7
+_WINOGRAD_SHARE = 0.68
 
 
 def product(gemm: GemmProblem, is_dynamic: bool, threads: int) -> list[Stage]:
@@ -84,9 +85,11 @@ def gains_by_winograd(x: Layout, w: Layout, out: Layout, sliding: Sliding) -> bo
     problem = convolution.convolution_of(x, w, out, sliding, groups=1)
     if not Winograd.applies(problem) or sliding.dilation != (1, 1):
         return False
-    target = current_target()
-    direct = Schedule(*implicit.forward(target, problem), threads=1)
-    return Winograd(target, problem).cycles < _WINOGRAD_SHARE * direct.cycles
+    target, (images, filters, height, width) = current_target(), out.shape
+    rows = Layout((images * height * width, prod(w.shape[1:])), (0, x.dtype.size), x.dtype)
+    results = Layout((rows.shape[0], filters), (filters * out.dtype.size, out.dtype.size), out.dtype)
+    direct = linear.problem_of(rows, w.dtype.name, results, None, None, rounds=False)
+    return Winograd(target, problem).cycles < _WINOGRAD_SHARE * linear.schedule(target, direct, 1).cycles
 
 
 def winograd(

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 from torch.fx import Node
 
 from matloom.cpu.conv.patches import Patches
+from matloom.cpu.gemm.costs import crowding
 from matloom.cpu.gemm.problem import Fusion, GemmProblem, Matrix
 from matloom.cpu.rowwise import strided
 from matloom.cpu.runtime.program import Stage
@@ -21,7 +22,7 @@ from matloom.torch.compiler.weights import Part
 FLAG = "flag"  # The operand that a stage sets when torch has to run the graph: to raise an error, say.
 Operand: TypeAlias = View | Part | str | None
 
-_SHORT_ROW = 8
+_ROW_CYCLES = 15
 
 
 class Call(NamedTuple):
@@ -63,6 +64,17 @@ def axes_of(views: Sequence[View], dims: Sequence[int]) -> list[Shape]:
     )
 
 
+def _row_axis(axes: Sequence[Shape], views: Sequence[View]) -> int:
+    """Which to run vectors along: the result's fastest, unless another is far quicker."""
+
+    def cycles_per_number(index: int) -> float:
+        size, *gaps = map(typical, axes[index])
+        apart = [gap for gap, view in zip(gaps, views, strict=True) if view.buffer and gap not in (0, view.unit)]
+        return sum(1 + crowding(gap) / 4 for gap in apart) + _ROW_CYCLES / max(size, 1) + (index > 0) / 2
+
+    return min(range(len(axes)), key=cycles_per_number)
+
+
 @dataclass(eq=False)
 class Map(Step):
     """`out = expression(sources)`. All have one shape, so a reduced result has strides of 0."""
@@ -81,8 +93,8 @@ class Map(Step):
         single = 1, *(view.unit for view in views)
         if self.reduced:
             axes.insert(0, *axes_of(views, self.reduced) or [(1, *[0] * len(views))])
-        elif len(axes) > 1 and typical(axes[0][0]) < min(_SHORT_ROW, typical(axes[1][0]) // _SHORT_ROW):
-            axes[:2] = axes[1], axes[0]
+        elif axes:
+            axes.insert(0, axes.pop(_row_axis(axes, views)))
         axes = axes or [single]
         accesses = [
             strided.Access(

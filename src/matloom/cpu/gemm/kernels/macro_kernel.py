@@ -82,8 +82,8 @@ class MacroKernel:
         else:
             self.left = [code.opaque(top + stride * i) for i in range(height)]
         self.row_starts: list[Any] = [self.row_start(row) for row in self.left]
-        # A low tile of one vector waits on itself, so there are sizes in between.
-        narrower = [width for width in (4, 2) if width < micro.vectors and micro.rows <= 2]
+        # A tile of one vector waits on itself, so there are sizes in between.
+        narrower = [width for width in (4, 2) if width < micro.vectors]
         for width in (micro.vectors, *narrower):
             size = width * self.lanes
             slack = code.select(self.can_slide, self.lanes - 1, 0) if micro.slides else 0

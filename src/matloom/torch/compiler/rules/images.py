@@ -39,7 +39,7 @@ def _pair(numbers: Sequence[int] | int) -> Any:
 
 def _takes_winograd(x: Value, w: Value, out: View, sliding: Sliding) -> bool:
     """Its kernels follow from the sizes, so those must be known."""
-    if x.dtype != torch.float32 or len(w.shape) != 4 or not is_fixed(*x.shape):
+    if len(w.shape) != 4 or not is_fixed(*x.shape):
         return False
     image, filters = View.new(x.dtype, x.shape, _CHANNELS_LAST), View.new(w.dtype, w.shape)
     return planning.gains_by_winograd(image.layout, filters.layout, out.layout, sliding)

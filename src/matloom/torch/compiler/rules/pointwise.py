@@ -343,6 +343,8 @@ def _relu(tape: Tape, result: Result, x: Value) -> Value:
 
 @rule("formula", "gelu")
 def _gelu(tape: Tape, result: Result, x: Value, approximate: str = "none") -> Value:
+    if approximate != "tanh" and x.dtype == torch.bfloat16:
+        return elementwise(tape, x.dtype, x.shape, partial(apply, "short_gelu"), x)
     return activated(tape, x, "gelu_tanh" if approximate == "tanh" else "gelu")
 
 
