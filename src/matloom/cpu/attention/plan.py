@@ -150,10 +150,14 @@ class Plan:
         """Tokens whose rows are whole strips."""
         return even_block(self.queries, most_rows // self.shared, strip_rows // gcd(strip_rows, self.shared))
 
-    def strip_kernel(self, emit: Any, scores_stride: int = 0, other_stride: int = 0, rounds: bool = False) -> Kernel:
+    def strip_kernel(
+        self, emit: Any, scores_stride: int = 0, other_stride: int = 0, rounds: bool = False
+    ) -> Kernel:
         mask = self.problem.mask
         gap = mask.broadcast_strides(1)[-1] if mask else 0
-        spec = Softmax(self.accumulator_dtype, mask and mask.dtype, not mask or gap == mask.dtype.size, rounds)
+        spec = Softmax(
+            self.accumulator_dtype, mask and mask.dtype, not mask or gap == mask.dtype.size, rounds
+        )
         params = StripParams(float(self.problem.scale), gap, scores_stride, other_stride, self.value_width)
         return Kernel(emit, spec, params)
 

@@ -16,12 +16,14 @@ from matloom.cpu.gemm.schedule import BlockShape, Cycles, Extent, Path
 from matloom.cpu.runtime import host
 from matloom.cpu.runtime.params import Kernel
 from matloom.cpu.simd.access import LINE, odd_lines
-from matloom.cpu.simd.dtypes import DType
+from matloom.cpu.simd.dtypes import DType, cast_chain
 from matloom.cpu.targets import Target
 from matloom.shapes.sizes import ceil_divide, even_block, round_up
 
 CHUNK = 256  # Words summed in registers before they join the total: longer runs lose accuracy.
 ROW_BLOCK = 48  # Whole tiles, and whole vectors of rows, on every target.
+
+_ROW_BIAS_CYCLES = 12
 
 
 def depth_block(depth: int, arithmetic: Arithmetic) -> int:
@@ -50,7 +52,7 @@ def packer(
         along_depth = count == 1 or (depth > 1 and abs(matrix.column) <= abs(matrix.row))
         adjacent = (matrix.column if along_depth else matrix.row) == size or count == depth == 1
     is_loose &= adjacent and (not along_depth or arithmetic.run == padding == 1)
-    casts = arithmetic.casts(matrix.dtype, compute_dtype)
+    casts = cast_chain(matrix.dtype, compute_dtype)
     spec = Packing(casts, arithmetic, is_right, along_depth, adjacent, padding, is_loose)
     kernel = Kernel(emit_packer, spec, Strides(matrix.row, matrix.column))
     return Costed(kernel, pack_cycles(target, spec, count, depth))
@@ -80,9 +82,7 @@ def with_left(path: Path, target: Target, problem: GemmProblem) -> Path:
     left, arithmetic, micro = problem.left, path.arithmetic, path.multiply.spec
     padding = micro.reader.words if isinstance(micro, MicroKernel) else 1
     has_whole_steps = problem.depth % (arithmetic.run * padding) == 0
-    is_words = has_whole_steps and is_ready(
-        arithmetic.casts(left.dtype, problem.compute_dtype), arithmetic.left
-    )
+    is_words = has_whole_steps and is_ready(cast_chain(left.dtype, problem.compute_dtype), arithmetic.left)
     if is_words and (in_place := _left_in_place(path, problem)):
         return in_place
     return with_packed_left(path, target, problem, padding)
@@ -112,15 +112,16 @@ def packed_path(
     panel_stride = odd_lines(round_up(words, 2 * OVERRUN) * LINE)
     params = BlockParams(panel_stride=panel_stride, step_stride=LINE, chunk=depth)
     steps = ceil_divide(problem.depth, arithmetic.run)
+    multiply = tile_cycles(problem.rows, steps, ceil_divide(problem.columns, lanes), shape)
+    if arithmetic.biased:
+        multiply += problem.rows * (_ROW_BIAS_CYCLES + steps / lanes)
     return Path(
         "blocked",
         arithmetic,
         Kernel(emit_macro_kernel, MicroKernel(arithmetic, Words(arithmetic.word), *shape), params),
         Extent(shape.rows, shape.vectors * lanes),
         BlockShape(ROW_BLOCK, depth, min(columns, 1024)),
-        Cycles(
-            tile_cycles(problem.rows, steps, ceil_divide(problem.columns, lanes), shape), 0, packing.cycles
-        ),
+        Cycles(multiply, 0, packing.cycles),
         pack_right=packing.kernel,
     )
 

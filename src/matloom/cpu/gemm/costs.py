@@ -45,7 +45,7 @@ def overlapped(multiply: float, right_bytes: int) -> Cycles:
     return Cycles(max(multiply - fetch / 2, multiply / 2), 0, fetch)
 
 
-def tile_cycles(rows: int, steps: int, vectors: int, shape: TileShape, widening: float = 0) -> float:
+def tile_cycles(rows: int, steps: float, vectors: int, shape: TileShape, widening: float = 0) -> float:
     """To multiply `rows` by `vectors` in tiles of `shape`, if `widening` a vector takes so many operations."""
     strips = ceil_divide(rows, shape.rows)
     height, cycles = rows / strips, 0.0

@@ -29,7 +29,8 @@ _LONGEST_ROW_BYTES = 64 << 10  # In a block. Every thread may pack a copy.
 def _widening(problem: GemmProblem, arithmetic: Arithmetic) -> float:
     """Operations for a vector of the right operand."""
     is_word = is_ready(problem.right_casts, arithmetic.right)
-    return 0 if is_word else 1.5 if problem.right.dtype.size > 1 else 3
+    dtype = problem.right.dtype
+    return 0 if is_word else 1 if not dtype.is_float else 1.5 if dtype.size > 1 else 3
 
 
 def _effort(problem: GemmProblem, lanes: int) -> float:
@@ -53,8 +54,8 @@ def small(target: Target, problem: GemmProblem) -> Path | None:
 
     effort = _effort(problem, lanes) * (1.03 if problem.right_bytes > caches.l1 else 1)
     steps = min(chunk, problem.depth)
-    each = tile_cycles(problem.rows, steps, vectors, shape, _widening(problem, arithmetic))
-    cycles = overlapped(effort * each * problem.depth / max(steps, 1), problem.right_bytes)
+    each = tile_cycles(problem.rows, effort * steps, vectors, shape, _widening(problem, arithmetic))
+    cycles = overlapped(each * problem.depth / max(steps, 1), problem.right_bytes)
     tile = Extent(shape.rows, shape.vectors * lanes)
     return Path("small", arithmetic, multiply, tile, BlockShape(ROW_BLOCK, chunk, 1024), cycles)
 

@@ -59,6 +59,10 @@ class _Packer:
         self.source = corner.pointer(spec.casts[0].storage)
         self.destination = block.destination.pointer(self.word)
         self.words = (self.block.depth + self.run - 1) // self.run + spec.padding - 1 & -spec.padding
+        extents = (block.count, block.count), (self.words, block.depth // self.run)
+        self.extents = (
+            extents if spec.along_depth else extents[::-1]
+        )  # Lines and positions: all, and whole ones.
         self.line_stride, gap = strides if spec.along_depth else reversed(strides)
         self.gap = None if spec.adjacent else gap
 
@@ -98,11 +102,7 @@ class _Packer:
 
     def blocks(self, height: int) -> Iterator[tuple[Value, Value, bool]]:
         """Blocks of `height` lines by one vector: first line, first position, and whether all of it is there."""
-        code, whole_words = self.code, self.block.depth // self.run
-        extents = (self.block.count, self.block.count), (self.words, whole_words)
-        (lines, whole_lines), (positions, whole_positions) = (
-            extents if self.spec.along_depth else extents[::-1]
-        )
+        code, ((lines, whole_lines), (positions, whole_positions)) = self.code, self.extents
         distance = max(_LINES_AHEAD, self.lanes)
         with code.loop(0, lines, height) as line:
             # Not past the last line: asking for a page that is not mapped is slow.
@@ -122,6 +122,22 @@ class _Packer:
         for line, position, is_whole in self.blocks(1):
             self.write(line, position, self.read(line, position, is_whole))
 
+    def stage(self, square: Pointer, line: Value, position: Value, is_whole: bool) -> None:
+        """Read a block line by line. Most of a shallow operand's is zeros, and most of the rest whole vectors."""
+        code, lanes = self.code, self.lanes
+        (lines, whole_lines), (_, whole_positions) = self.extents
+        has_all = position + lanes <= whole_positions
+        whole = lanes if is_whole else code.select(has_all, clamp(code, whole_lines - line, lanes), 0)
+        with code.loop(whole) as index:
+            square[index * lanes] = self.read(line + index, position, True)
+        if is_whole:
+            return
+        present = code.minimum(lines - line, lanes)
+        with code.loop(whole, present) as index:
+            square[index * lanes] = self.read(line + index, position, False)
+        with code.loop(present, lanes) as index:
+            square[index * lanes] = code.constant(self.word.vector(lanes), 0)
+
     def transpose(self) -> None:
         code, lanes = self.code, self.lanes
         square = code.buffer(self.word, lanes * lanes)
@@ -129,8 +145,7 @@ class _Packer:
             if is_whole and self.spec.adjacent:
                 rows = [self.read(line + index, position, True) for index in range(lanes)]
             else:
-                with code.loop(lanes) as index:
-                    square[index * lanes] = self.read(line + index, position, is_whole)
+                self.stage(square, line, position, is_whole)
                 rows = [square.vector(index * lanes, lanes) for index in range(lanes)]
             for offset, words in enumerate(vectors.transpose(rows)):
                 self.write(position + offset, line, words)

@@ -10,12 +10,15 @@ from matloom.cpu.gemm.schedule import Path
 from matloom.cpu.targets import Target
 
 _WIDE = 64
+_SHALLOW = 32  # Up to this depth, taking a bias off can cost more than the products do.
 
 
 def _ways(target: Target, problem: GemmProblem) -> Iterator[Path | None]:
     left, right = problem.left, problem.right
     arithmetic = densest(target, left.dtype, right.dtype, problem.compute_dtype)
     yield blocked.blocked(target, problem, arithmetic)
+    if arithmetic.biased and problem.depth <= _SHALLOW:
+        yield blocked.blocked(target, problem, PAIRS)
     # Sums of two operands fit 16 bits, or only that many of their bits count.
     sums_fit = problem.compute_dtype.size <= 2 or left.dtype.size == right.dtype.size == 1
     if target.has_one_multiplier and arithmetic == PAIRS and sums_fit and problem.rows >= direct.FEW_ROWS:

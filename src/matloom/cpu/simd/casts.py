@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-from matloom.cpu.simd.dtypes import DType
+from matloom.cpu.simd.dtypes import DType, accumulator_for
 from matloom.cpu.targets import Target, fallbacks
 from matloom.jit import F32, F64, I8, I16, I32, U8, U16, U32, U64, Builder, Type, Value
 
@@ -69,8 +69,16 @@ def _encode(code: Builder, target: Target, number: Value, to: DType) -> Value:
     return number.to(to.storage)
 
 
+def is_round_trip(*chain: DType) -> bool:
+    """Whether a float comes back as it was, from a dtype that holds all of its values."""
+    own = chain[0]
+    return own.is_float and own == chain[-1] and {*chain} <= {own, accumulator_for(own)}
+
+
 def cast(code: Builder, target: Target, stored: Value, *chain: DType) -> Value:
     """A vector stored as `chain[0]`, cast to each of the others in turn, and stored as the last."""
+    if is_round_trip(*chain) and not chain[0].swapped:
+        return stored
     name = chain[0].name
     if chain[0].swapped:
         stored = _swap_bytes(code, stored)

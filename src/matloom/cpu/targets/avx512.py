@@ -22,7 +22,9 @@ def _narrow_bfloat(code: Builder, numbers: Value) -> Value:
         return code.intrinsic("x86.avx512bf16.cvtneps2bf16.512", U16.vector(16), numbers)
     parts = vectors.split(numbers, 16)
     pairs = zip(parts[1::2], parts[::2], strict=True)
-    return vectors.join([code.intrinsic("x86.avx512bf16.cvtne2ps2bf16.512", U16.vector(32), *it) for it in pairs])
+    return vectors.join(
+        [code.intrinsic("x86.avx512bf16.cvtne2ps2bf16.512", U16.vector(32), *it) for it in pairs]
+    )
 
 
 AVX512_BASE = Target(

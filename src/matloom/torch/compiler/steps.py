@@ -69,7 +69,9 @@ def _row_axis(axes: Sequence[Shape], views: Sequence[View]) -> int:
 
     def cycles_per_number(index: int) -> float:
         size, *gaps = map(typical, axes[index])
-        apart = [gap for gap, view in zip(gaps, views, strict=True) if view.buffer and gap not in (0, view.unit)]
+        apart = [
+            gap for gap, view in zip(gaps, views, strict=True) if view.buffer and gap not in (0, view.unit)
+        ]
         return sum(1 + crowding(gap) / 4 for gap in apart) + _ROW_CYCLES / max(size, 1) + (index > 0) / 2
 
     return min(range(len(axes)), key=cycles_per_number)

@@ -3,19 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from matloom.cpu.simd.dtypes import (
-    BFLOAT16,
-    BOOL,
-    FLOAT32,
-    FLOAT64,
-    INT8,
-    INT16,
-    INT32,
-    INT64,
-    UINT8,
-    DType,
-    cast_chain,
-)
+from matloom.cpu.simd.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8, DType
 from matloom.cpu.targets import Target
 from matloom.jit import Builder, Type, Value
 
@@ -42,11 +30,6 @@ class Arithmetic(NamedTuple):
     @property
     def word(self) -> Type:
         return self.accumulator_dtype.storage if self.run == 1 else INT32.storage
-
-    def casts(self, source: DType, compute_dtype: DType) -> tuple[DType, ...]:
-        """What an operand goes through before it is made into words."""
-        is_round_trip = source == self.left == BFLOAT16  # By way of float32, which changes nothing.
-        return (source,) if is_round_trip else cast_chain(source, compute_dtype)
 
     def combine(self, a: Value, b: Value) -> Value:
         """Join two partial totals."""

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from matloom.cpu.gemm.kernels.arithmetic import Arithmetic
 from matloom.cpu.simd.access import LINE, load
-from matloom.cpu.simd.casts import cast
+from matloom.cpu.simd.casts import cast, is_round_trip
 from matloom.cpu.simd.dtypes import DType
 from matloom.cpu.targets import Target
 from matloom.jit import I64, Builder, Operand, Pointer, Type, Value
@@ -127,7 +127,7 @@ class Widened(Reader):
 def is_ready(casts: tuple[DType, ...], packed: DType) -> bool:
     """Whether casting along the chain and to `packed` changes no bit."""
     if packed.is_float:
-        return all(dtype == packed for dtype in casts)
+        return is_round_trip(*casts, packed)
     return all(it.size == packed.size and "int" in it.name and not it.swapped for it in (*casts, packed))
 
 
