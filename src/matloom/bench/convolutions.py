@@ -98,6 +98,7 @@ _GROUPED = (
     Layer(16, 144, 144, 56, 3, 2, groups=144),
     Layer(8, 384, 384, 14, 7, groups=384),
     Layer(8, 128, 128, 56, 3, groups=32),
+    Layer(8, 256, 256, 28, 3, groups=32),
     Layer(8, 512, 512, 14, 3, groups=32),
 )
 

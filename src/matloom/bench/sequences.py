@@ -92,7 +92,7 @@ def cases(options: Options) -> Iterator[Case]:
         )
     for layer, dtype in itertools.product((_prefill(1024), _OTHERS[0]), ("float32", "bfloat16")):
         yield case("Attention, backward", f"attention backward {layer.name}", _backward, layer, dtype)
-    for width, batch in itertools.product((256, 1024), (1, 32)):
+    for width, batch in (*itertools.product((256, 1024), (1, 32)), (384, 24)):
         yield case(
             "LSTM",
             f"lstm width={width} batch={batch} steps={_STEPS}",

@@ -176,11 +176,16 @@ def emit_attention(code: Builder, target: Target, accumulator_dtype: DType) -> N
 
 
 class Forward(Plan):
-    """`forward(dynamic_params, q, k, v, mask, out, statistics)` on arrays or addresses. `out` is not empty."""
+    """`forward(dynamic_params, q, k, v, mask, out, statistics)` on arrays or addresses. `out` is not empty.
 
-    def __init__(self, problem: Problem, workers: Workers, *, may_decode: bool = True) -> None:
+    If it `may_round`, bfloat16 values are weighed by probabilities that are rounded likewise, as in PyTorch.
+    """
+
+    def __init__(
+        self, problem: Problem, workers: Workers, *, may_decode: bool = True, may_round: bool = False
+    ) -> None:
         super().__init__(problem)
-        self.workers = workers
+        self.workers, self.may_round = workers, may_round
         self._programs: dict[int, Callable[..., None]] = {}
         is_adjacent = all(each.strides[-1] == each.dtype.size for each in (problem.k, problem.v))
         self._params = self._lay_out(decodes=may_decode and self.rows <= _DECODING_ROWS and is_adjacent)
@@ -246,7 +251,7 @@ class Forward(Plan):
         strip_rows = self.rows if decodes else _STRIP_ROWS
         is_plain = decodes or dtype != FLOAT32
         arithmetic = self.plain if is_plain else densest(self.target, q.dtype, k.dtype, dtype)
-        rounds = self.problem.may_round and arithmetic == BFLOAT_PAIRS and v.dtype == BFLOAT16
+        rounds = self.may_round and arithmetic == BFLOAT_PAIRS and v.dtype == BFLOAT16
         weighing = BFLOAT_PAIRS if rounds else self.plain
         queries = scratch.rows(token_block * self.shared, self.width)
         accumulators = scratch.rows(token_block * self.shared, self.value_width)

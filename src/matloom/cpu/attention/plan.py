@@ -46,8 +46,6 @@ class Problem(NamedTuple):
     scale: float
     counts_elements: bool = False
     out_gradient: Layout | None = None
-    # Whether bfloat16 values may be weighed by probabilities that are rounded likewise, as in PyTorch.
-    may_round: bool = False
 
 
 def cache_key(shape: Sequence[int], strides: Sequence[int], keys: int) -> Hashable:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from matloom.cpu.gemm.kernels.macro_kernel import emit_macro_kernel
 from matloom.cpu.gemm.packing import Packing
 from matloom.cpu.gemm.problem import GemmProblem
-from matloom.cpu.gemm.schedule import Cycles, Path, accumulates_in_out
+from matloom.cpu.gemm.schedule import Cycles, Path, accumulates_in_out, stores_transposed
 from matloom.cpu.runtime import host
 from matloom.cpu.runtime.params import Kernel
 from matloom.cpu.targets import Target, TileShape
@@ -64,12 +64,19 @@ def pack_cycles(target: Target, spec: Packing, count: int, depth: int) -> float:
     whole = (lines - lines % height) * (ceil_divide(length, lanes) if spec.is_loose else length // lanes)
     gathering = 0 if spec.adjacent else 1.2 * count * depth
     fetch = fetch_cycles(count * depth * spec.casts[0].size)
-    return vectors * each + 8 * (vectors - whole) + 4 * lines + gathering + fetch + _CALL
+    return (
+        vectors * each
+        + 8 * (lines * ceil_divide(length, lanes) - whole)
+        + 4 * lines
+        + gathering
+        + fetch
+        + _CALL
+    )
 
 
 def with_output(path: Path, target: Target, problem: GemmProblem) -> Path:
     """Add the cycles to call the kernels, and to get the sums into `out`."""
-    out, accumulator, per_row = problem.out, path.arithmetic.accumulator_dtype, 0
+    out, accumulator, per_row = problem.out, path.arithmetic.accumulator_dtype, 0.0
     lanes = target.lanes(accumulator.storage)
     # Tiles store whole vectors unless their rows are short and lie apart, or are added to.
     is_dense = out.row == problem.columns * accumulator.size and problem.depth <= path.block.depth
@@ -77,7 +84,12 @@ def with_output(path: Path, target: Target, problem: GemmProblem) -> Path:
     is_whole = is_dense and is_tiled and accumulates_in_out(problem, accumulator)
     if problem.columns % min(lanes, path.tile.columns) and not is_whole:
         per_row += ceil_divide(problem.depth, path.block.depth) * _PARTIAL_STORE
-    if out.column != out.dtype.size and problem.columns > 1:
+    if stores_transposed(problem):
+        per_row += (
+            problem.columns * 5 * ceil_divide(problem.rows, lanes) / problem.rows
+            + 2 * problem.columns / lanes
+        )
+    elif out.column != out.dtype.size and problem.columns > 1:
         per_row += problem.columns * (2 if abs(out.column) < 1024 else 5) + 10
     elif not accumulates_in_out(problem, accumulator) or problem.bias or problem.activation:
         per_row += ceil_divide(problem.columns, lanes) * (12 if problem.activation else 2) + 6

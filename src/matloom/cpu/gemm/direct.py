@@ -45,7 +45,8 @@ def small(target: Target, problem: GemmProblem) -> Path | None:
     lanes, shape = target.lanes(arithmetic.word), target.tile_shape(problem.rows)
     vectors = ceil_divide(problem.columns, lanes)
     is_wide = vectors > shape.vectors or abs(right.row) > 4 * LINE
-    if is_wide and problem.right_bytes * crowding(right.row) > caches.l2 // 4:
+    passes_seldom = 2 < problem.rows <= 2 * shape.rows and problem.batch_size == 1
+    if is_wide and problem.right_bytes * crowding(right.row) > caches.l2 // (1 if passes_seldom else 4):
         return None
     reader = in_place(problem.right_casts, arithmetic)
     chunk = depth_block(problem.depth, arithmetic)
@@ -82,7 +83,8 @@ def gemv_axpy(target: Target, problem: GemmProblem) -> Path | None:
     pieces, singles = divmod(ceil_divide(problem.columns, lanes), piece.vectors)
     each = 0.58 * rows + (0.5 + _widening(problem, arithmetic)) / 2
     step = (pieces * piece.vectors + 2 * singles) * each + 12 / piece.rows
-    cycles = overlapped(_effort(problem, lanes) * step * problem.depth, problem.right_bytes)
+    staging = 4 * rows * ceil_divide(problem.columns, lanes)  # Sums are cleared first, and copied out last.
+    cycles = overlapped(_effort(problem, lanes) * step * problem.depth + staging, problem.right_bytes)
     if spreads:
         # Each task that takes a share of the columns starts a stream anew on every row.
         restarts = min(cycles.right / 2, _RESTART_CYCLES * problem.depth)

@@ -12,7 +12,7 @@ from matloom.cpu.simd.casts import cast
 from matloom.cpu.simd.dtypes import DType
 from matloom.cpu.simd.expressions import Expression
 from matloom.cpu.targets import Target
-from matloom.jit import F32, Builder, Operand, Pointer, Value
+from matloom.jit import F32, Builder, Operand, Pointer, Value, vectors
 
 _INTERLEAVED_VECTORS = 4
 
@@ -68,6 +68,7 @@ class Epilogue(NamedTuple):
     scale: float | None = None  # If given, accumulators are multiplied by their column's scale times this.
     fusion: Expression | None = None
     fused: tuple[EpilogueInput, ...] = ()
+    transposes: bool = False  # Whether `out` has adjacent rows, and is written a square of numbers at a time.
 
     def add_bias(
         self, code: Builder, target: Target, vector: Value, at: Pointer, stride: Value, count: Value | None
@@ -76,10 +77,8 @@ class Epilogue(NamedTuple):
             vector + self.bias.load(code, target, at, stride, count, self.casts[0]) if self.bias else vector
         )
 
-    def activate(self, code: Builder, vectors: list[Value]) -> list[Value]:
-        if not self.activation:
-            return vectors
-        return code.interleave(partial(ACTIVATIONS[self.activation], code), vectors)
+    def activate(self, code: Builder, sums: list[Value]) -> list[Value]:
+        return code.interleave(partial(ACTIVATIONS[self.activation], code), sums) if self.activation else sums
 
     def store(
         self, code: Builder, target: Target, vector: Value, at: Pointer, stride: Value, count: Value | None
@@ -89,54 +88,63 @@ class Epilogue(NamedTuple):
         store(code, target, at.pointer(self.casts[-1].storage), rounded, count, gap)
 
 
-def emit_epilogue(code: Builder, target: Target, spec: Epilogue) -> None:
-    """The epilogue for a result that is a strided matrix."""
-    number = spec.casts[0].storage
-    lanes = target.lanes(number)
-    with kernel_function(code, EpilogueParams, OutputBlock) as (params, block):
+class _Block:
+    def __init__(
+        self, code: Builder, target: Target, spec: Epilogue, params: EpilogueParams, block: OutputBlock
+    ) -> None:
+        self.code, self.target, self.spec, self.params, self.block = code, target, spec, params, block
+        self.number = spec.casts[0].storage
+        self.lanes = target.lanes(self.number)
+        self.fused: list[tuple[EpilogueInput, Value, Steps]] = []
         if spec.scale is not None or spec.fusion:
             operands = read_record(block.operands, Operands)
-            scales = operands.column_scales.pointer(F32) + block.column
-        fused_steps = params[-MOST_FUSED:]
+            self.scales = operands.column_scales.pointer(F32) + block.column
+            self.fused = list(zip(spec.fused, operands.fused, params[-MOST_FUSED:], strict=False))
+
+    def row_of(self, matrix: Pointer, steps: Steps, i: Value) -> Pointer:
+        return matrix + (self.block.row + i) * steps.row + self.block.column * steps.column
+
+    def read(self, i: Value, j: Value, count: Value | None) -> Value:
+        code, target, spec, params = self.code, self.target, self.spec, self.params
+        source = self.block.accumulators.pointer(self.number).offset(i * params.accumulator_stride)
+        vector = load(code, target, source + j, self.lanes, count)
+        if spec.scale is not None:
+            vector *= load(code, target, self.scales + j, self.lanes, count).to(self.number) * spec.scale
+        bias, step = self.row_of(self.block.bias, params.bias, i), params.bias.column
+        return spec.add_bias(code, target, vector, bias + j * step, step, count)
+
+    def fusion_sources(
+        self, vector: Value, i: Value, j: Value, count: Value | None
+    ) -> dict[Expression, Value]:
+        known = {expressions.source(0): vector}
+        for index, (kind, matrix, steps) in enumerate(self.fused, 1):
+            at = self.row_of(matrix.pointer(), steps, i) + j * kind.step(steps.column)
+            known[expressions.source(index)] = kind.load(
+                self.code, self.target, at, steps.column, count, self.spec.casts[0]
+            )
+        return known
+
+    def finished(self, i: Value, columns: list[Value], count: Value | None) -> list[Value]:
+        """Vectors of row i, with all done but the rounding."""
+        code, spec = self.code, self.spec
+        results = spec.activate(code, [self.read(i, j, count) for j in columns])
+        if not spec.fusion:
+            return results
+        sources = [self.fusion_sources(each, i, j, count) for each, j in zip(results, columns, strict=True)]
+        return code.interleave(
+            partial(expressions.evaluate, code, self.target, spec.fusion, self.lanes), sources
+        )
+
+    def by_rows(self) -> None:
+        code, spec, params, block, lanes = self.code, self.spec, self.params, self.block, self.lanes
         out_column = spec.casts[-1].size if spec.adjacent else params.out_column
 
-        def read(j: Value, count: Value | None) -> Value:
-            vector = load(code, target, source + j, lanes, count)
-            if spec.scale is not None:
-                vector *= load(code, target, scales + j, lanes, count).to(number) * spec.scale
-            step = params.bias.column
-            return spec.add_bias(code, target, vector, bias + j * step, step, count)
-
-        def fusion_sources(vector: Value, j: Value, count: Value | None) -> dict[Expression, Value]:
-            known = {expressions.source(0): vector}
-            for index, (kind, start, steps) in enumerate(
-                zip(spec.fused, fused, fused_steps, strict=False), 1
-            ):
-                known[expressions.source(index)] = kind.load(
-                    code, target, start + j * kind.step(steps.column), steps.column, count, spec.casts[0]
-                )
-            return known
-
-        def finish(positions: list[Value], count: Value | None) -> None:
-            vectors = spec.activate(code, [read(j, count) for j in positions])
-            if spec.fusion:
-                sources: list[Any] = [
-                    fusion_sources(*each, count) for each in zip(vectors, positions, strict=True)
-                ]
-                vectors = code.interleave(
-                    partial(expressions.evaluate, code, target, spec.fusion, lanes), sources
-                )
-            for j, vector in zip(positions, vectors, strict=True):
-                spec.store(code, target, vector, out + j * out_column, params.out_column, count)
+        def finish(columns: list[Value], count: Value | None) -> None:
+            for j, vector in zip(columns, self.finished(i, columns, count), strict=True):
+                spec.store(code, self.target, vector, out + j * out_column, params.out_column, count)
 
         with code.loop(block.rows) as i:
-            source = block.accumulators.pointer(number).offset(i * params.accumulator_stride)
-            out = block.out + (block.row + i) * params.out_row + block.column * params.out_column
-            bias = block.bias + (block.row + i) * params.bias.row + block.column * params.bias.column
-            fused = [
-                start.pointer() + (block.row + i) * steps.row + block.column * steps.column
-                for start, steps in zip(operands.fused if spec.fusion else (), fused_steps, strict=False)
-            ]
+            out = self.row_of(block.out, Steps(params.out_row, params.out_column), i)
             done: Operand = 0
             if spec.activation not in (None, "relu") or (spec.fusion and spec.fusion.is_costly):
                 done = block.columns & -_INTERLEAVED_VECTORS * lanes
@@ -144,3 +152,26 @@ def emit_epilogue(code: Builder, target: Target, spec: Epilogue) -> None:
                     finish([j + each * lanes for each in range(_INTERLEAVED_VECTORS)], None)
             for j, count in runs(code, block.columns - done, lanes):
                 finish([done + j], count)
+
+    def by_squares(self) -> None:
+        code, params, block, lanes = self.code, self.params, self.block, self.lanes
+        square, along_columns = code.buffer(self.number, lanes * lanes), self.spec._replace(adjacent=True)
+        for j, width in runs(code, block.columns, lanes):
+            with code.loop(0, block.rows, lanes) as top:
+                height = code.minimum(block.rows - top, lanes)
+                with code.loop(height) as i:
+                    square[i * lanes] = self.finished(top + i, [j], width)[0]
+                rows = [square.vector(code.minimum(height - 1, i) * lanes, lanes) for i in range(lanes)]
+                for index, column in enumerate(vectors.transpose(rows)):
+                    square[index * lanes] = column
+                corner = self.row_of(block.out, Steps(params.out_row, params.out_column), top)
+                with code.loop(lanes if width is None else width) as index:
+                    column, at = square.vector(index * lanes, lanes), corner + (j + index) * params.out_column
+                    along_columns.store(code, self.target, column, at, params.out_row, height)
+
+
+def emit_epilogue(code: Builder, target: Target, spec: Epilogue) -> None:
+    """The epilogue for a result that is a strided matrix."""
+    with kernel_function(code, EpilogueParams, OutputBlock) as (params, block):
+        own = _Block(code, target, spec, params, block)
+        own.by_squares() if spec.transposes else own.by_rows()

@@ -16,6 +16,7 @@ from matloom.cpu.simd.dtypes import BFLOAT16, DType
 from matloom.shapes.sizes import ceil_divide, even_block, even_share, round_up
 
 _CYCLES_PER_TASK = 600
+_LEAST_SQUARE = 4
 _SHARED_LINE_CYCLES = 100
 _SCRATCH_BYTES, _SCRATCH_BYTES_PER_THREAD = 32 << 20, 6 << 20
 
@@ -75,6 +76,12 @@ def accumulates_in_out(problem: GemmProblem, accumulator: DType) -> bool:
     return out.dtype == result and (result == accumulator or wraps_alike) and is_adjacent
 
 
+def stores_transposed(problem: GemmProblem) -> bool:
+    """Whether the epilogue turns squares of accumulators, to store whole vectors down the columns of `out`."""
+    out = problem.out
+    return out.row == out.dtype.size != out.column and min(problem.rows, problem.columns) >= _LEAST_SQUARE
+
+
 def _usual_epilogue(problem: GemmProblem, path: Path) -> Kernel | None:
     accumulator, out, bias, fusion = (
         path.arithmetic.accumulator_dtype,
@@ -100,6 +107,7 @@ def _usual_epilogue(problem: GemmProblem, path: Path) -> Kernel | None:
         scale=path.scale,
         fusion=fusion and fusion.expression,
         fused=tuple(map(as_input, fused)),
+        transposes=stores_transposed(problem),
     )
     strides = (Steps(each.row, each.column) if each else Steps() for each in (bias, *fused))
     return Kernel(emit_epilogue, spec, EpilogueParams(0, out.row, out.column, *strides))

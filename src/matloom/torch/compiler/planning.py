@@ -67,7 +67,8 @@ def attention(problem: Problem, is_causal: bool, is_dynamic: bool, threads: int)
     """Their operands are q, k, v, the mask and the result."""
     if 0 in problem.out.shape:
         return []
-    forward, keys = Forward(problem, Workers(threads), may_decode=not is_dynamic), problem.k.shape[-2]
+    forward = Forward(problem, Workers(threads), may_decode=not is_dynamic, may_round=True)
+    keys = problem.k.shape[-2]
     strides = *problem.k.strides, *problem.v.strides, *(problem.mask.strides if problem.mask else ())
     dynamic = np.array([keys, 0 if is_causal else keys, *strides], np.int64)
     return [stage.bound([dynamic, *range(5)]) for stage in forward.stages(1 << keys.bit_length() >> 1)]

@@ -84,13 +84,18 @@ class MacroKernel:
         self.row_starts: list[Any] = [self.row_start(row) for row in self.left]
         # A tile of one vector waits on itself, so there are sizes in between.
         narrower = [width for width in (4, 2) if width < micro.vectors]
+        # A tile's last vector ends with the last column by sliding back, or else by a mask on its stores.
+        slides = self.can_slide & micro.slides
+        masks = self.target.has("store_partial") and micro.vectors > 1 and micro.streams != "rows"
         for width in (micro.vectors, *narrower):
             size = width * self.lanes
-            slack = code.select(self.can_slide, self.lanes - 1, 0) if micro.slides else 0
+            slack = code.select(slides | masks, self.lanes - 1, 0)
             end = first + (last - first + slack & -size)
             with code.loop(first, end, size) as column:
-                slide = code.minimum(last - column - size, 0) if micro.slides else None
-                self.tile(column, width, slide=slide)
+                excess = code.minimum(last - column - size, 0)
+                slide = code.select(slides, excess, 0) if micro.slides else None
+                kept = self.lanes + code.select(slides, 0, excess) if masks else None
+                self.tile(column, width, slide=slide, kept=kept)
             first = end
         with code.loop(first, last, self.lanes) as column:
             self.tile(column, 1, count=code.minimum(last - column, self.lanes))
@@ -112,8 +117,15 @@ class MacroKernel:
             total.value = arithmetic.multiply_add(code, self.target, total.value, words, bias)
         return -vectors.fold(total.value, arithmetic.combine)
 
-    def tile(self, column: Value, width: int, count: Value | None = None, slide: Value | None = None) -> None:
-        """`width` vectors, the last moved by `slide` columns, or one vector of `count` columns."""
+    def tile(
+        self,
+        column: Value,
+        width: int,
+        count: Value | None = None,
+        slide: Value | None = None,
+        kept: Value | None = None,
+    ) -> None:
+        """`width` vectors, the last moved by `slide` columns and cut to `kept`, or one vector of `count` columns."""
         code, params, micro, height = self.code, self.params, self.micro, len(self.left)
         corner = self.accumulators.offset(self.row * params.accumulator_stride) + column
         vector = self.accumulators.element.vector(self.lanes)
@@ -138,7 +150,7 @@ class MacroKernel:
         micro.multiply_tile(code, self.target, tile, left, right, prefetcher, self.steps, 1)
         totals = [[total.value for total in row] for row in tile]
         place = corner, params.accumulator_stride, self.block.accumulate | self.offset != 0
-        store_tile(code, self.target, micro.arithmetic, totals, *place, edge, offsets)
+        store_tile(code, self.target, micro.arithmetic, totals, *place, edge, offsets, kept)
 
     def panels(
         self, column: Value, width: int, edge: Edge | None, present: Value | None, slide: Value | None

@@ -31,27 +31,37 @@ def store_tile(
     accumulate: Value,
     edge: Edge | None = None,
     offsets: Sequence[Operand] = (0,),
+    kept: Value | None = None,
 ) -> None:
-    """Store each row's vectors at these `offsets` from its start, or if `accumulate` add them to what is there."""
+    """Store each row's vectors at these `offsets` from its start, or if `accumulate` add them to what is there.
+
+    Of each row's last vector, only `kept` lanes are the tile's own, if that is given.
+    """
     lanes = totals[0][0].type.lanes
 
-    def write(cells: list[tuple[Pointer, Value]], count: Value | None) -> None:
-        results = [code.variable(total.type, total) for _, total in cells]
+    def write(cells: list[tuple[Pointer, Value, Value | None]]) -> None:
+        results = [code.variable(total.type, total) for _, total, _ in cells]
         with code.when(accumulate):
-            for (at, total), result in zip(cells, results, strict=True):
+            for (at, total, count), result in zip(cells, results, strict=True):
                 old = load(code, target, at, lanes, count)
                 result.value = arithmetic.combine(total, old)
                 if edge and count is None:
                     # The tile on the left has added its share already.
                     is_own = code.constant(I32, range(lanes)) >= edge.first_lane.to(I32)
                     result.value = code.select(is_own, result.value, old)
-        for (at, _), result in zip(cells, results, strict=True):
+        for (at, _, count), result in zip(cells, results, strict=True):
             store(code, target, at, result.value, count)
 
-    def write_rows(first: Pointer, count: Value | None) -> None:
+    def write_rows(first: Pointer, last_count: Value | None) -> None:
         starts = itertools.accumulate([stride] * (len(totals) - 1), Pointer.offset, initial=first)
-        rows = zip(starts, totals, strict=True)
-        write([(at + j, total) for at, row in rows for j, total in zip(offsets, row, strict=True)], count)
+        counts = [*[None] * (len(offsets) - 1), last_count]
+        write(
+            [
+                (at + j, total, count)
+                for at, row in zip(starts, totals, strict=True)
+                for j, total, count in zip(offsets, row, counts, strict=True)
+            ]
+        )
 
     def write_parts(edge: Edge) -> None:
         # A loop, since partial stores are long where they are not one instruction.
@@ -60,10 +70,10 @@ def store_tile(
             staged[i * lanes] = total
         with code.loop(len(totals)) as row_number:
             own = staged.vector(row_number * lanes + edge.first_lane, lanes)
-            write([(corner.offset(row_number * stride), own)], edge.columns)
+            write([(corner.offset(row_number * stride), own, edge.columns)])
 
     if not edge:
-        write_rows(corner, None)
+        write_rows(corner, kept)
         return
     for is_whole in code.either(edge.is_inside):
         if is_whole:

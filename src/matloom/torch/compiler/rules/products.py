@@ -190,8 +190,9 @@ def _attention(
     scores = *result.shape[:-1], k.shape[-2]
     # Token by token, as the next layer reads it.
     views += mask and tape.view(mask).expand(scores), View.new(result.dtype, result.shape, (0, 2, 1, 3))
-    layouts: Any = (view and view.layout for view in views)
-    problem = Problem(*layouts, scale=attention_scale(scale, q.shape[-1]), may_round=True)  # type: ignore[misc]
+    problem = Problem._make(
+        [*(view and view.layout for view in views), attention_scale(scale, q.shape[-1]), False, None]
+    )
     call = Call(planning.attention, (problem, is_causal, not is_fixed(*q.shape[1:3])), views)
     tape.items.append(Planned(views[-1], call))
     return views[-1]
