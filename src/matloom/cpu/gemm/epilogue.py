@@ -130,7 +130,9 @@ class _Block:
         results = spec.activate(code, [self.read(i, j, count) for j in columns])
         if not spec.fusion:
             return results
-        sources = [self.fusion_sources(each, i, j, count) for each, j in zip(results, columns, strict=True)]
+        sources: list[Any] = [
+            self.fusion_sources(each, i, j, count) for each, j in zip(results, columns, strict=True)
+        ]
         return code.interleave(
             partial(expressions.evaluate, code, self.target, spec.fusion, self.lanes), sources
         )
@@ -161,9 +163,9 @@ class _Block:
                 height = code.minimum(block.rows - top, lanes)
                 with code.loop(height) as i:
                     square[i * lanes] = self.finished(top + i, [j], width)[0]
-                rows = [square.vector(code.minimum(height - 1, i) * lanes, lanes) for i in range(lanes)]
-                for index, column in enumerate(vectors.transpose(rows)):
-                    square[index * lanes] = column
+                rows = [square.vector(code.minimum(height - 1, k) * lanes, lanes) for k in range(lanes)]
+                for k, column in enumerate(vectors.transpose(rows)):
+                    square[k * lanes] = column
                 corner = self.row_of(block.out, Steps(params.out_row, params.out_column), top)
                 with code.loop(lanes if width is None else width) as index:
                     column, at = square.vector(index * lanes, lanes), corner + (j + index) * params.out_column

@@ -28,6 +28,10 @@ class Shapes(NamedTuple):
     dot_rows: int  # Of the dot-form GEMV.
     wide_dot_rows: int  # Likewise, where each row takes two registers more.
 
+    @property
+    def registers(self) -> int:
+        return self.gemm.rows * self.gemm.vectors * 4 // 3
+
 
 SIXTEEN_REGISTERS = Shapes(
     TileShape(6, 2), TileShape(4, 2), TileShape(6, 2), True, 2, TileShape(4, 3), TileShape(5, 2), 3, 2
