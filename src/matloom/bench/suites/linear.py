@@ -25,7 +25,7 @@ _FORMATS_ON_REQUEST = ("int6", "int5")
 # (inputs, outputs): those of an 8B Llama, then SmolLM2-135M's.
 _LAYERS = ((4096, 4096), (4096, 14336), (576, 576), (576, 192), (576, 1536), (1536, 576))
 _BATCHES = (1, 4, 16, 128, 512)
-_EPILOGUE_BATCH = 128
+_EPILOGUE_BATCH = _MANY_ROWS = 128
 _INTEGER_BITS = {"int8": 8, "int6": 6, "int5": 5, "int4": 4}
 _ROUNDED_INPUT_TOLERANCE = 0.012
 _ONNX_TOLERANCE = {8: 0.02, 4: 0.15}  # against the weights before they were quantized
@@ -101,6 +101,10 @@ def cases(options: Options) -> Iterator[Case]:
                             prepare=functools.partial(_product, layer, format, batch, exact, options),
                             headline=sizes == _LAYERS[0] and threads == options.threads[-1] and not exact,
                         )
+                # Without instructions for it, PyTorch would take minutes.
+                for batch in batches if format == limits.arithmetic_for(format) == "bfloat16" else ():
+                    prepare = functools.partial(_in_bfloat16, layer, batch, options)
+                    yield case(label=f"{layer.name} {format} batch={batch} throughout", prepare=prepare)
                 if not wanted:
                     label = f"{layer.name} {format}"
                     epilogue = functools.partial(_epilogue, layer, format)
@@ -157,7 +161,43 @@ def _product(layer: _Layer, format: str, batch: int, exact: bool, options: Optio
         run, count = layer.onnx(format, batch, matloom.get_threads())
         check = ExactProduct(x, layer.w.T).within(_ONNX_TOLERANCE[_INTEGER_BITS[format]])
         entrants.append(Entrant(ONNX_RUNTIME, functools.partial(run, x), check, count))
+    if format in _INTEGER_BITS and not exact and batch >= _MANY_ROWS:
+        entrants.append(_plain_int8(layer, batch))
     return dataclasses.replace(contest, entrants=entrants)
+
+
+def _plain_int8(layer: _Layer, batch: int) -> Entrant:
+    """The same shape with no scales to apply, which bounds a prompt."""
+    x = operands.random_array((batch, layer.inputs), "int8", seed=1)
+    w = operands.random_array((layer.outputs, layer.inputs), "int8", seed=2).T
+    copies = [w.copy("K") for _ in range(operands.copies_to_rotate(w.nbytes, layer.flops(batch)))]
+    call = operands.in_rotation(functools.partial(matloom.matmul, dtype=np.int32), x, copies)
+    return Entrant("plain int8", call, ExactProduct(x, w).within(tolerance_for(np.int32)), len(copies))
+
+
+def _in_bfloat16(layer: _Layer, batch: int, options: Options) -> Contest:
+    """Inputs and results in bfloat16 too, as a model in that dtype has them."""
+    x = operands.random_array((batch, layer.inputs), "bfloat16", seed=1)
+    copies, w = layer.packed("bfloat16", batch), layer.w.astype(x.dtype)
+    arrays = [w.copy() for _ in copies]
+    entrants = [
+        Entrant(name, operands.in_rotation(matloom.linear, x, weights), work=len(copies))
+        for name, weights in (("matloom", copies), ("unpacked", arrays))
+    ]
+    if torch := peers.invited_torch(options):
+        call = operands.in_rotation(
+            torch.nn.functional.linear, peers.as_tensor(x), [*map(peers.as_tensor, arrays)]
+        )
+        entrants.append(Entrant(PYTORCH, call, work=len(copies), setting=torch.inference_mode))
+    return Contest(
+        entrants=entrants,
+        check=ExactProduct(x, w.T).within(tolerance_for(x.dtype)),
+        flops=layer.flops(batch),
+        bytes=w.nbytes + x.nbytes + x.itemsize * batch * layer.outputs,
+        precision="bfloat16",
+        cold=operands.outgrows_caches(len(copies) * w.nbytes),
+        details={"layer": layer.name, "batch": batch, "input_format": "bfloat16", "weight_bytes": w.nbytes},
+    )
 
 
 def _epilogue(layer: _Layer, format: str) -> Contest:
@@ -186,8 +226,12 @@ def _packing(layer: _Layer, format: str) -> Contest:
     )
 
 
+def _format_of(row: Row) -> str:
+    return row.dtype + "".join(word for word in (" exact", " throughout") if row.label.endswith(word))
+
+
 def tables(rows: list[Row]) -> Iterator[text.Table]:
-    format: text.Column = ("format", lambda row: row.dtype + " exact" * row.label.endswith("exact"))
+    format: text.Column = ("format", _format_of)
     batch: text.Column = ("batch", lambda row: str(row.details["batch"]))
     weights: text.Column = ("weights", lambda row: text.size(row.number("weight_bytes")))
     rate: text.Column = (
