@@ -3,7 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from matloom.api.matmul import matmul
 from matloom.cpu.quantized import codecs as _codecs  # noqa: F401 (It registers the formats.)
 from matloom.cpu.runtime.threads import get_threads, set_threads
 from matloom.formats import Weights, load, save
@@ -16,6 +15,7 @@ if TYPE_CHECKING:
     from matloom.api.explain import explain
     from matloom.api.linear import linear
     from matloom.api.lstm import lstm
+    from matloom.api.matmul import matmul
     from matloom.api.models import load_model
     from matloom.api.pack import pack
     from matloom.lm.answers import Completion
@@ -59,6 +59,7 @@ _MODULES = {
     "Completion": "lm.answers",
     "linear": "api.linear",
     "lstm": "api.lstm",
+    "matmul": "api.matmul",
     "pack": "api.pack",
     **dict.fromkeys(("Plan", "plan", "rank_hardware"), "planner"),
 }

@@ -1,6 +1,5 @@
 """Machine code on disk. A damaged or unwritable cache costs a compile and nothing else."""
 
-import hashlib
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -20,8 +19,14 @@ def directory() -> Path:
     return Path(platformdirs.user_cache_dir("matloom", appauthor=False))
 
 
+def digest(content: bytes) -> bytes:
+    import hashlib  # Loading OpenSSL would be a tenth of `import matloom`.
+
+    return hashlib.sha256(content).digest()
+
+
 def _checksum(key: str, payload: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + payload).digest()
+    return digest(key.encode() + payload)
 
 
 def _is_private(status: os.stat_result) -> bool:

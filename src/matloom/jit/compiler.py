@@ -1,6 +1,5 @@
 """From LLVM IR to assembly for any processor, or to loaded machine code for this one."""
 
-import hashlib
 import re
 from functools import cache as memoized
 from typing import Any, NamedTuple
@@ -67,7 +66,7 @@ def assembly(text: str, machine: Machine) -> str:
 @guarded
 def load(text: str, machine: Machine, name: str) -> int:
     """Compile a module, or fetch it from the cache, and give the address of its function `name`."""
-    key = hashlib.sha256(f"{_PASSES} {llvm.llvm_version_info} {machine}\n{text}".encode()).hexdigest()[:40]
+    key = cache.digest(f"{_PASSES} {llvm.llvm_version_info} {machine}\n{text}".encode()).hex()[:40]
     target_machine = _target_machine(machine, jit=True)
     machine_code = cache.read(key)
     if machine_code is None:

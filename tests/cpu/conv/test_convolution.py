@@ -56,6 +56,19 @@ def test_every_path_is_right_on_every_width_of_vector(target, layout):
         assert np.array_equal(max_pool2d(x, 3, stride=2, padding=1), expected)
 
 
+@pytest.mark.parametrize("target", ["avx2", "avx512"])
+@pytest.mark.parametrize(("group", "taps", "stride"), [(1, 3, 1), (1, 7, 2), (4, 2, 1), (16, 3, 2)])
+def test_windows_that_share_their_loads_are_exact_at_any_width(target, group, taps, stride):
+    rng = np.random.default_rng(group + taps)
+    for width in range(taps, 34, 2):
+        height, padding = rng.integers(1, 10), (int(rng.integers(3)), int(rng.integers(5)))
+        shapes = (2, 5 * group, height + 2, width), (5 * group, group, height, taps)
+        x, w = (laid_out(np.float32(rng.integers(-4, 5, shape)), "last") for shape in shapes)
+        options = {"stride": (1, stride), "padding": padding, "groups": 5}
+        with using_target(target):
+            assert np.array_equal(conv2d(x, w, **options), convolved(x, w, None, **options))
+
+
 @pytest.mark.parametrize("name", PATHS)
 @pytest.mark.parametrize("layout", ["first", "last"])
 def test_the_bits_are_the_same_at_any_number_of_threads(name, layout):

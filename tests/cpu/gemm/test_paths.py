@@ -62,6 +62,22 @@ def test_each_targets_tiles(name, dtype, compute_dtype):
     assert {emit_macro_kernel, emit_gemv_dot} <= used
 
 
+@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize("layout", ["rows", "columns"])
+def test_ragged_tiles_and_squares_write_nothing_beside_their_result(name, layout):
+    rng, target = np.random.default_rng(2), runnable(name)
+    for rows, depth, columns in rng.integers(1, (40, 600, 140), (25, 3)).tolist():
+        a, b = (np.float32(rng.integers(-3, 4, shape)) for shape in ((rows, depth), (depth, columns)))
+        expected = np.pad(np.float64(a) @ b, 17, constant_values=-1)
+        whole = laid_out(np.float32(expected), layout)
+        out = whole[17:-17, 17:-17]
+        problem = problem_of(*map(layout_of, (a, b, out)), dtype_of(out.dtype))
+        for path in selection.candidates(target, problem):
+            out[...] = np.nan
+            single([Schedule(problem, path, 2).stage()], 3, threads.Workers(2), target)(a, b, out)
+            assert np.array_equal(whole, expected)
+
+
 @pytest.mark.parametrize("dtypes", [(np.int8, np.uint8, np.int32), (np.int16, np.int16, np.int16)])
 def test_half_the_multiplies_is_exact(dtypes):
     target = replace(runnable("avx2"), has_one_multiplier=True)

@@ -110,7 +110,10 @@ def _dot_cycles(problem: GemmProblem, arithmetic: Arithmetic, tile: Extent, run:
     widening = 0 if is_ready(problem.right_casts, arithmetic.right) else 1.5
     latency = LATENCY / (2 if problem.rows * tile.columns <= 4 else 1)
     step = max(latency, (height + widening) * tile.columns * 0.55)
-    if problem.rows > FEW_ROWS // 2 and problem.rows * problem.depth * arithmetic.left.size > host.caches().l1:
+    if (
+        problem.rows > FEW_ROWS // 2
+        and problem.rows * problem.depth * arithmetic.left.size > host.caches().l1
+    ):
         step *= 1.12  # The rows come from the second-level cache.
     edges = tile.columns * (3 * height + 6 * (problem.depth % run > 0))
     each = ceil_divide(problem.depth, run) * step + 20 + edges

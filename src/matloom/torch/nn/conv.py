@@ -81,10 +81,11 @@ def is_left_to_torch(x: Tensor, w: Tensor, layer: nn.Conv2d) -> bool:
         return True
     if x.shape[-3] == 1 or x.stride(-3) != 1 or height * width == 1:
         return False
-    # With channels last torch reads patches where they lie. Small depthwise windows and a few filters do not
-    # repay im2col. Of strided layers, which Winograd's method does not serve, only the backward pass gains.
+    # With channels last torch reads patches where they lie. Small strided depthwise windows gain nothing, and a few
+    # filters do not repay im2col. Other strided layers, which Winograd's method does not serve, gain in the
+    # backward pass alone.
     if channels == 1 and layer.groups > 3:
-        return height * width <= 9 and not needs_grad(x, w)
+        return height * width <= 9 and layer.stride[1] > 1 and not needs_grad(x, w)
     if layer.groups > 3 and channels in (2, 4, 8) and filters == channels * layer.groups:
         return False  # Indirect convolution reads them in place too.
     if channels < 16 or (channels == 16 and layer.groups > 1):
