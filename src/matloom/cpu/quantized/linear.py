@@ -46,9 +46,10 @@ from matloom.shapes.sizes import ceil_divide, even_block, round_up
 _CHUNK = 256
 _INTEGER_CHUNK = 1024  # With quantized activations each group is one addition.
 _MOST_INTEGER_ROWS_STREAMED = 32
+_MOST_ROWS_SPREAD = 16  # Beyond, arithmetic binds, and long streams gain nothing.
 _GEMV_PANELS = 2  # Each is a stream of codes and one of scales.
 _COLUMN_BLOCK = 256
-_AHEAD = 2048  # Bytes that a lone strip prefetches, over all of its panels.
+_AHEAD = 2048  # Bytes that a lone strip prefetches, over all of its panels. AVX-512 takes twice as many.
 _WIDE_RANGE = {BFLOAT16.name, FLOAT32.name, FLOAT64.name}  # No other x can take a sum out of range.
 
 
@@ -70,15 +71,21 @@ def _streamed(target: Target, problem: LinearProblem, micro: MicroKernel, chunk:
     rows = even_block(gemm.rows, row_chunks, micro.rows)
     depth = min(max(1, row_chunks // rows), ceil_divide(max(gemm.depth, 1), chunk)) * chunk
     block = BlockShape(rows, depth, _COLUMN_BLOCK)
-    prefetch = Prefetch(_AHEAD * PANEL_ROWS // span, per_step=step_bytes)
-    if micro.rows <= 2 and span > PANEL_ROWS:
+    prefetch = Prefetch(
+        _AHEAD * ceil_divide(target.vector_bytes, 32) * PANEL_ROWS // span, per_step=step_bytes
+    )
+    if gemm.rows <= _MOST_ROWS_SPREAD and span > PANEL_ROWS:
         micro, block = replace(micro, spreads=True), block._replace(columns=8 * _COLUMN_BLOCK)
-        if not problem.rounds:
+        if gemm.rows > 2:
+            prefetch = prefetch._replace(
+                distance=2 * prefetch.distance
+            )  # Steps take longer, and come in bursts.
+        elif not problem.rounds:
             prefetch = prefetch._replace(distance=max(prefetch.distance // 2, STREAM_AHEAD))
     if (strips := ceil_divide(rows, micro.rows)) > 1:
         # Each strip prefetches its share of the next chunk, so that memory is never idle.
         chunk_bytes = ceil_divide(min(chunk, gemm.depth), micro.step_depth) * step_bytes
-        next_span = span // PANEL_ROWS * panels.panel_stride
+        next_span = (1 if micro.spreads else span // PANEL_ROWS) * panels.panel_stride
         per_step = ceil_divide(step_bytes, strips)
         prefetch = Prefetch(chunk_bytes, chunk_bytes // strips, per_step, next_span=next_span)
     params = BlockParams(
