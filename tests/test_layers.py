@@ -28,6 +28,7 @@ TOP_DOWN = [
     "shapes",
     "jit",
     "files",
+    "lazy",
 ]
 
 

@@ -1,11 +1,11 @@
 """Matrix multiplication at the hardware's limit, in every precision."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from matloom.cpu.quantized import codecs as _codecs  # noqa: F401 (It registers the formats.)
 from matloom.cpu.runtime.threads import get_threads, set_threads
 from matloom.formats import Weights, load, save
+from matloom.lazy import import_late as _import_late
 
 if TYPE_CHECKING:
     from matloom import gpu as gpu
@@ -67,10 +67,10 @@ _MODULES = {
 
 def __getattr__(name: str) -> Any:
     if name in ("gpu", "torch"):
-        return import_module(f"matloom.{name}")
+        return _import_late(f"matloom.{name}")
     if name not in _MODULES:
         raise AttributeError(f"module 'matloom' has no attribute {name!r}")
-    globals()[name] = getattr(import_module(f"matloom.{_MODULES[name]}"), name)
+    globals()[name] = getattr(_import_late(f"matloom.{_MODULES[name]}"), name)
     return globals()[name]
 
 

@@ -80,6 +80,34 @@ def test_a_fork_waits_for_a_compile_in_spite_of_ctrl_c():
     assert words_of(program) == ["started", "finished", "child"]
 
 
+@needs_fork
+@pytest.mark.parametrize("name", ["matmul", "linear"])
+def test_a_child_imports_again_what_another_thread_had_left_halfway(name):
+    program = f"""
+        import sys
+        parent, has_forked = os.getpid(), threading.Event()
+        class Halfway:
+            def find_spec(name, *_):
+                if name == "matloom.cpu.gemm.blocked" and os.getpid() == parent:
+                    spec = importlib.machinery.PathFinder.find_spec(name, *_)
+                    run = spec.loader.exec_module
+                    spec.loader.exec_module = lambda it: [has_started.set(), has_forked.wait(), run(it)]
+                    return spec
+        import importlib.machinery
+        sys.meta_path.insert(0, Halfway)
+        ones = np.ones((30, 30), np.float32)
+        threading.Thread(target=lambda: matloom.{name}(ones, ones)).start()
+        assert has_started.wait(60)
+        if (child := os.fork()) == 0:
+            signal.alarm(60)
+            print(matloom.{name}(ones, ones).sum(), flush=True)
+            os._exit(0)
+        has_forked.set()
+        os.waitpid(child, 0)
+    """
+    assert words_of(program) == ["27000.0"]
+
+
 def test_exit_handlers_may_compile_on_any_thread():
     program = """
         import atexit, importlib, queue

@@ -61,7 +61,7 @@ def test_every_path_is_right_on_every_width_of_vector(target, layout):
 def test_windows_that_share_their_loads_are_exact_at_any_width(target, group, taps, stride):
     rng = np.random.default_rng(group + taps)
     for width in range(taps, 34, 2):
-        height, padding = rng.integers(1, 10), (int(rng.integers(3)), int(rng.integers(5)))
+        height, padding = rng.integers(1, 13), (int(rng.integers(3)), int(rng.integers(5)))
         shapes = (2, 5 * group, height + 2, width), (5 * group, group, height, taps)
         x, w = (laid_out(np.float32(rng.integers(-4, 5, shape)), "last") for shape in shapes)
         options = {"stride": (1, stride), "padding": padding, "groups": 5}

@@ -40,7 +40,8 @@ class _Strip(NamedTuple):
     @classmethod
     def of(cls, target: Target, convolution: Convolution) -> "_Strip":
         taps, (_, stride, dilation) = convolution.w.width.size, convolution.across
-        if not (stride < taps <= _MOST_SHARING_TAPS and stride <= 2 and abs(dilation) == 1):
+        is_small = taps <= _MOST_SHARING_TAPS and convolution.w.height.size <= _MOST_SHARING_ROWS
+        if not (is_small and stride < taps and stride <= 2 and abs(dilation) == 1):
             return cls()
         # Arithmetic binds where groups fill a vector, and windows past a row's end would be a loss.
         is_dense = convolution.w.channels.size == target.lanes(F32) and target.shapes.registers > 16

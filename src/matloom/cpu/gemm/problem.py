@@ -57,7 +57,7 @@ class Axis(NamedTuple):
 
 
 class Fusion(NamedTuple):
-    """Elementwise work after the activation. Source 0 is the result so far, and up to three matrices follow.
+    """Elementwise work after the activation. Source 0 is the result so far, and matrices follow it.
 
     A problem that has one has float32 accumulators, and no batch.
     """

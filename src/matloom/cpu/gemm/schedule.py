@@ -98,7 +98,8 @@ def _usual_epilogue(problem: GemmProblem, path: Path) -> Kernel | None:
         )
 
     fused = fusion.sources if fusion else ()
-    result = problem.result._replace(flushes=path.arithmetic.left == BFLOAT16)  # As the dot products have.
+    # Dot products of bfloat16 flush subnormals, so the rounding may too, even those of a bias.
+    result = problem.result._replace(flushes=path.arithmetic.left == BFLOAT16)
     spec = Epilogue(
         casts=(accumulator, result, out.dtype),
         adjacent=out.column == out.dtype.size or problem.columns == 1,
