@@ -26,9 +26,9 @@ TOP_DOWN = [
     "cpu",
     "formats",
     "shapes",
+    "lazy",
     "jit",
     "files",
-    "lazy",
 ]
 
 

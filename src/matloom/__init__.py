@@ -1,5 +1,6 @@
 """Matrix multiplication at the hardware's limit, in every precision."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from matloom.cpu.quantized import codecs as _codecs  # noqa: F401 (It registers the formats.)
@@ -67,7 +68,7 @@ _MODULES = {
 
 def __getattr__(name: str) -> Any:
     if name in ("gpu", "torch"):
-        return _import_late(f"matloom.{name}")
+        return import_module(f"matloom.{name}")
     if name not in _MODULES:
         raise AttributeError(f"module 'matloom' has no attribute {name!r}")
     globals()[name] = getattr(_import_late(f"matloom.{_MODULES[name]}"), name)

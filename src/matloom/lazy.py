@@ -1,4 +1,4 @@
-"""Importing on first use, which a fork from another thread may find halfway."""
+"""Importing on first use, which neither Ctrl-C nor a fork from another thread may leave halfway."""
 
 import os
 import sys
@@ -6,10 +6,16 @@ from importlib import _bootstrap, import_module
 from threading import get_ident
 from types import ModuleType
 
+from matloom.jit.guard import shielded
+
 _importing_threads: list[int] = []
 
 
 def import_late(name: str) -> ModuleType:
+    return shielded(lambda: _import(name))
+
+
+def _import(name: str) -> ModuleType:
     _importing_threads.append(get_ident())
     try:
         return import_module(name)

@@ -84,7 +84,7 @@ def test_a_fork_waits_for_a_compile_in_spite_of_ctrl_c():
 @pytest.mark.parametrize("name", ["matmul", "linear"])
 def test_a_child_imports_again_what_another_thread_had_left_halfway(name):
     program = f"""
-        import sys
+        import importlib.machinery
         parent, has_forked = os.getpid(), threading.Event()
         class Halfway:
             def find_spec(name, *_):
@@ -93,7 +93,6 @@ def test_a_child_imports_again_what_another_thread_had_left_halfway(name):
                     run = spec.loader.exec_module
                     spec.loader.exec_module = lambda it: [has_started.set(), has_forked.wait(), run(it)]
                     return spec
-        import importlib.machinery
         sys.meta_path.insert(0, Halfway)
         ones = np.ones((30, 30), np.float32)
         threading.Thread(target=lambda: matloom.{name}(ones, ones)).start()
@@ -106,6 +105,25 @@ def test_a_child_imports_again_what_another_thread_had_left_halfway(name):
         os.waitpid(child, 0)
     """
     assert words_of(program) == ["27000.0"]
+
+
+@needs_signals
+def test_ctrl_c_does_not_cut_a_first_import_short():
+    program = """
+        class Halfway:
+            def find_spec(name, *_):
+                if name == "matloom.cpu.gemm.blocked":
+                    press_ctrl_c()
+                    time.sleep(0.1)
+                    print("resumed", flush=True)
+        sys.meta_path.insert(0, Halfway)
+        try:
+            matloom.matmul
+        except KeyboardInterrupt:
+            print("interrupted", flush=True)
+        print(matloom.matmul(np.ones(3), np.ones(3)))
+    """
+    assert sorted(words_of(program)) == ["3.0", "interrupted", "resumed"]
 
 
 def test_exit_handlers_may_compile_on_any_thread():

@@ -45,16 +45,19 @@ def _on_another_thread(work: Callable[[], _Result]) -> _Result:
     return results[0]
 
 
+def shielded(work: Callable[[], _Result]) -> _Result:
+    """`work()`, which Ctrl-C does not cut short. Signal handlers run on the main thread alone."""
+    if threading.get_ident() == threading.main_thread().ident and not _lock._is_owned():
+        return _on_another_thread(work)
+    return work()
+
+
 def guarded(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """For whatever calls llvmlite, where an exception between two lines leaks a lock or frees an object twice."""
 
     @wraps(function)
     def call(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
-        work = partial(_locked, partial(function, *arguments, **options))
-        # Signal handlers run on the main thread alone.
-        if threading.get_ident() == threading.main_thread().ident and not _lock._is_owned():
-            return _on_another_thread(work)
-        return work()
+        return shielded(partial(_locked, partial(function, *arguments, **options)))
 
     return call
 
