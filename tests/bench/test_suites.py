@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from support.bench import shrink
 
-from matloom.bench import onnx_peer, suites
-from matloom.bench.cases import NUMPY, Options
+from matloom.bench import onnx_peer, peers, suites, timing
+from matloom.bench.cases import NUMPY, PYTORCH, Options
 from matloom.bench.harness import Run
 from matloom.bench.products import make_operands, product_contest
 from matloom.bench.results import CHARTED_DETAILS
@@ -69,6 +69,15 @@ def test_a_plain_loop_is_timed_on_part_of_the_work():
     ours, plain, blas = contest.entrants
     assert (ours.work, blas.work) == (1, 1)
     assert plain.work == len(plain.call()) / 512 < 0.2
+
+
+def test_a_peer_whose_pool_is_slow_to_wake_is_timed_on_all_of_the_work(monkeypatch):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setattr(timing, "fastest_call", lambda *_: 1e-4 if torch.get_num_threads() == 1 else 1.0)
+    with peers.equal_threads(2):
+        options = Options(threads=(2,), libraries=(PYTORCH,))
+        contest = product_contest(*make_operands("bfloat16", (512, 512, 512)), options)
+    assert [entrant.work for entrant in contest.entrants] == [1, 1, 1]
 
 
 def test_the_awkward_and_thin_cases_give_right_results():

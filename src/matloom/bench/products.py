@@ -21,7 +21,7 @@ FLOAT32_PEERS = (f"{NUMPY} float32", f"{PYTORCH} float32")
 
 # Some peers multiply some dtypes in a plain loop, and would take minutes. Their rate is found on a few rows.
 _TRIAL_ROWS = 32
-_PLAIN_LOOP_FLOPS_PER_S = 6e9  # for each thread; a tuned kernel is well above it, even on the trial
+_PLAIN_LOOP_FLOPS_PER_S = 6e9  # on one thread; a tuned kernel is well above it, even on the trial
 _WORTH_A_TRIAL_FLOPS = 1e8
 _AFFORDABLE_SECONDS = 0.3
 
@@ -132,11 +132,12 @@ def _rows_worth_timing(library: _Library, a: np.ndarray, b: np.ndarray) -> int |
             return None
         left, right = library.adopt(a[..., :_TRIAL_ROWS, :]), library.adopt(b[..., :512])
         try:
-            seconds = timing.fastest_call(lambda: library.multiply(left, right), 0.02)
+            with peers.equal_threads(1):  # A pool that has just woken can make a tuned kernel look plain.
+                seconds = timing.fastest_call(lambda: library.multiply(left, right), 0.02)
         except RuntimeError:
             return None  # the harness meets the error again, and notes it
         rate = row_flops * _TRIAL_ROWS * right.shape[-1] / b.shape[-1] / seconds
-        tuned = rate > _PLAIN_LOOP_FLOPS_PER_S * matloom.get_threads()
+        tuned = rate > _PLAIN_LOOP_FLOPS_PER_S
         if tuned or row_flops * a.shape[-2] / rate < _AFFORDABLE_SECONDS:
             return None
     rows = max(math.ceil(_WORTH_A_TRIAL_FLOPS / 4 / row_flops), 1 if library.name == NUMPY else 8)
