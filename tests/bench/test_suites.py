@@ -80,6 +80,14 @@ def test_a_peer_whose_pool_is_slow_to_wake_is_timed_on_all_of_the_work(monkeypat
     assert [entrant.work for entrant in contest.entrants] == [1, 1, 1]
 
 
+def test_a_checked_product_is_not_left_in_memory_for_the_next_entrant():
+    contest = product_contest(*make_operands("int8", (30, 1, 40)), Options(threads=(1,), libraries=(NUMPY,)))
+    for entrant in contest.entrants:
+        result = entrant.call()
+        assert result.any() and entrant.check(result) < 1e-6
+        assert not result.any()
+
+
 def test_the_awkward_and_thin_cases_give_right_results():
     chosen = ("broadcast", "4x4x4", "8x8x8", "::-2")
     rows = measured("matmul", only=chosen, libraries=(NUMPY,))

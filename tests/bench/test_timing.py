@@ -54,7 +54,8 @@ def test_times_are_for_one_case_whatever_a_call_does():
 
 
 def test_a_hopeless_peer_runs_one_round():
-    assert list(map(len, run([Entrant("ours", lambda: 0.02), Entrant("slow", lambda: 2.0)]))) == [3, 1]
+    entrants = [Entrant("ours", lambda: 0.02), Entrant("slow", lambda: 2.0)]
+    assert list(map(len, run(entrants, [0.02, 2.0]))) == [3, 1]
 
 
 def test_a_long_first_call_counts_as_a_round():
@@ -63,3 +64,10 @@ def test_a_long_first_call_counts_as_a_round():
 
 def test_one_disturbed_round_moves_neither_median_nor_spread():
     assert median_and_spread([9, 10, 11, 10, 90]) == (10, 0.05)
+
+
+@pytest.mark.parametrize("delayed", [0, 1])
+def test_one_slow_turn_drops_nobody(delayed):
+    turns = [iter([5.0 if index == delayed else 0.02, 0.02, 0.02]) for index in range(2)]
+    entrants = [Entrant(name, each.__next__) for name, each in zip("ab", turns, strict=True)]
+    assert [len(times) for times in run(entrants, [0.02, 0.02])] == [3, 3]

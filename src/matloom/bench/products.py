@@ -82,7 +82,9 @@ def product_contest(
         x, adopted = library.adopt(left), [library.adopt(copy) for copy in copies]
         call = functools.partial(library.multiply, x, adopted[0])
         rotation = operands.in_rotation(library.multiply, x, adopted)
-        return Entrant(library.name, rotation if work > 1 else call, reference.within(tolerance), work)
+        return Entrant(
+            library.name, rotation if work > 1 else call, _then_clearing(reference.within(tolerance)), work
+        )
 
     entrants = [entrant(_Library("matloom", multiply), a.dtype, tolerance_for(result_dtype)), *others]
     for library in _same_dtype_libraries(a, b, options):
@@ -103,6 +105,17 @@ def product_contest(
         precision=limits.arithmetic_for(a.dtype.name),
         cold=cold and operands.outgrows_caches(b.nbytes * len(operands_in(a.dtype)[1])),
     )
+
+
+def _then_clearing(check: Callable[[Any], float]) -> Callable[[Any], float]:
+    """A peer that writes nothing must not find a right result in memory that another has freed."""
+
+    def check_and_clear(result: Any) -> float:
+        error = check(result)
+        result[...] = 0
+        return error
+
+    return check_and_clear
 
 
 def _same_dtype_libraries(a: np.ndarray, b: np.ndarray, options: Options) -> Iterator[_Library]:

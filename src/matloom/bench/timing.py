@@ -110,9 +110,13 @@ def race(
             return times
 
     def dropped_out(index: int) -> bool:
-        own, first = times[index], times[0]
-        slow = bool(own) and own[0] * entrants[index].work > 4 * effort.turn_seconds
-        return slow and own[0] > _HOPELESS * min(first)
+        if index == 0 or not times[index]:
+            return False
+        # One slow turn may be the host's doing, so the warm-up must agree.
+        seconds = min(times[index][0] * entrants[index].work, first_calls[index])
+        return seconds > 4 * effort.turn_seconds and seconds / entrants[index].work > _HOPELESS * min(
+            times[0]
+        )
 
     # Cores that have slept take a while to come back, and so a turn on several is longer.
     turn_seconds = effort.turn_seconds * (3 if threaded else 1)
