@@ -11,6 +11,7 @@ from support.references import activation_reference
 from support.targets import SHAPES, using_target, using_threads
 
 from matloom import linear, pack
+from matloom.cpu.runtime import host
 from matloom.cpu.targets import TARGETS
 from matloom.formats import FORMATS
 from matloom.shapes import ACTIVATIONS
@@ -72,6 +73,17 @@ def test_a_large_batch_keeps_each_rows_bits():
         weights = pack(normal(257, 1031), format)
         together = linear(x, weights)
         assert all(linear(x[row], weights).tobytes() == together[row].tobytes() for row in (0, 333, 699))
+
+
+def test_the_size_of_the_cache_changes_no_bits(monkeypatch):
+    x, weights, results = normal(400, 1031), pack(normal(257, 1031), "float32"), set()
+    for l2 in (256 << 10, 2 << 20):
+        monkeypatch.setattr(host, "caches", partial(host.Caches, 32 << 10, l2, 32 << 20))
+        with using_threads(2):  # It makes new plans.
+            result = linear(x, weights)
+        assert_linear(result, x, weights, "exact")
+        results.add(result.tobytes())
+    assert len(results) == 1
 
 
 @pytest.mark.parametrize("activation", [None, *ACTIVATIONS])

@@ -50,6 +50,7 @@ _MOST_ROWS_SPREAD = 16  # Beyond, arithmetic binds, and long streams gain nothin
 _GEMV_PANELS = 2  # Each is a stream of codes and one of scales.
 _COLUMN_BLOCK = 256
 _AHEAD = 2048  # Bytes that a lone strip prefetches, over all of its panels. AVX-512 takes twice as many.
+_ROOMY_CACHE = 1 << 20  # A smaller second level holds too few rows for each pass of the weights.
 _WIDE_RANGE = {BFLOAT16.name, FLOAT32.name, FLOAT64.name}  # No other x can take a sum out of range.
 
 
@@ -145,6 +146,14 @@ def _on_integers(target: Target, problem: LinearProblem, reader: GroupReader) ->
     return _with_quantizer(_streamed(target, problem, micro, _INTEGER_CHUNK, 0.5), gemm, micro.group)
 
 
+def _gains_by_streaming(problem: LinearProblem) -> bool:
+    """Packing decodes the weights once for all rows, but nothing is multiplied while it waits for memory."""
+    is_only_a_copy = isinstance(problem.codec.reader, Words)
+    return problem.gemm.rows <= problem.codec.most_rows_streamed or (
+        is_only_a_copy and host.caches().l2 >= _ROOMY_CACHE
+    )
+
+
 def _on_floats(target: Target, problem: LinearProblem) -> Path:
     gemm, codec, reader = problem.gemm, problem.codec, problem.codec.reader
     arithmetic, shape = plain(gemm.compute_dtype), target.tile_shape(gemm.rows)
@@ -152,7 +161,7 @@ def _on_floats(target: Target, problem: LinearProblem) -> Path:
     if dot and gemm.left.dtype == dot.left and target.has(primitive):
         micro = MicroKernel(dot, Words(dot.word), *shape, "panels")
         path = _streamed(target, problem, micro, dot.run * _CHUNK, 0.5)
-    elif gemm.compute_dtype == FLOAT32 and gemm.rows <= codec.most_rows_streamed:
+    elif gemm.compute_dtype == FLOAT32 and _gains_by_streaming(problem):
         shape = TileShape(gemm.rows, 4) if codec.group_size else shape
         path = _streamed(target, problem, MicroKernel(arithmetic, reader, *shape, "panels"), _CHUNK, 1)
     else:
