@@ -114,9 +114,8 @@ def race(
             return False
         # One slow turn may be the host's doing, so the warm-up must agree.
         seconds = min(times[index][0] * entrants[index].work, first_calls[index])
-        return seconds > 4 * effort.turn_seconds and seconds / entrants[index].work > _HOPELESS * min(
-            times[0]
-        )
+        is_slow = seconds > 4 * effort.turn_seconds
+        return is_slow and seconds / entrants[index].work > _HOPELESS * min(times[0])
 
     # Cores that have slept take a while to come back, and so a turn on several is longer.
     turn_seconds = effort.turn_seconds * (3 if threaded else 1)

@@ -25,7 +25,8 @@ _FORMATS_ON_REQUEST = ("int6", "int5")
 # (inputs, outputs): those of an 8B Llama, then SmolLM2-135M's.
 _LAYERS = ((4096, 4096), (4096, 14336), (576, 576), (576, 192), (576, 1536), (1536, 576))
 _BATCHES = (1, 4, 16, 128, 512)
-_EPILOGUE_BATCH = _MANY_ROWS = 128
+_EPILOGUE_BATCH = 128
+_MANY_ROWS = 128  # From here on arithmetic binds, as in a prompt.
 _INTEGER_BITS = {"int8": 8, "int6": 6, "int5": 5, "int4": 4}
 _ROUNDED_INPUT_TOLERANCE = 0.012
 _ONNX_TOLERANCE = {8: 0.02, 4: 0.15}  # against the weights before they were quantized

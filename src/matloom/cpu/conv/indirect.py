@@ -162,13 +162,8 @@ class _Task:
         return cast(self.code, self.target, stored, self.spec.x, FLOAT32)
 
     def multiply(self, sums: list[Any], pixels: list[Pointer], weights: Pointer, count: Value | None) -> None:
-        code, target, lanes, group, strip = (
-            self.code,
-            self.target,
-            self.lanes,
-            self.spec.group,
-            self.spec.strip,
-        )
+        code, target, lanes = self.code, self.target, self.lanes
+        group, strip = self.spec.group, self.spec.strip
         reads_lanes = group == lanes and self.spec.x == FLOAT32
         has_room = strip.span + strip.windows + strip.taps + 2 <= target.shapes.registers
         held = (

@@ -64,14 +64,8 @@ def pack_cycles(target: Target, spec: Packing, count: int, depth: int) -> float:
     whole = (lines - lines % height) * (ceil_divide(length, lanes) if spec.is_loose else length // lanes)
     gathering = 0 if spec.adjacent else 1.2 * count * depth
     fetch = fetch_cycles(count * depth * spec.casts[0].size)
-    return (
-        vectors * each
-        + 8 * (lines * ceil_divide(length, lanes) - whole)
-        + 4 * lines
-        + gathering
-        + fetch
-        + _CALL
-    )
+    partial = lines * ceil_divide(length, lanes) - whole
+    return vectors * each + 8 * partial + 4 * lines + gathering + fetch + _CALL
 
 
 def with_output(path: Path, target: Target, problem: GemmProblem) -> Path:

@@ -60,9 +60,8 @@ class _Packer:
         self.destination = block.destination.pointer(self.word)
         self.words = (self.block.depth + self.run - 1) // self.run + spec.padding - 1 & -spec.padding
         extents = (block.count, block.count), (self.words, block.depth // self.run)
-        self.extents = (
-            extents if spec.along_depth else extents[::-1]
-        )  # Lines and positions: all, and whole ones.
+        # Lines and positions: all, and whole ones.
+        self.extents = extents if spec.along_depth else extents[::-1]
         self.line_stride, gap = strides if spec.along_depth else reversed(strides)
         self.gap = None if spec.adjacent else gap
 

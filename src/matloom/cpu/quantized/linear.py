@@ -78,9 +78,8 @@ def _streamed(target: Target, problem: LinearProblem, micro: MicroKernel, chunk:
     if gemm.rows <= _MOST_ROWS_SPREAD and span > PANEL_ROWS:
         micro, block = replace(micro, spreads=True), block._replace(columns=8 * _COLUMN_BLOCK)
         if gemm.rows > 2:
-            prefetch = prefetch._replace(
-                distance=2 * prefetch.distance
-            )  # Steps take longer, and come in bursts.
+            # Steps take longer, and come in bursts.
+            prefetch = prefetch._replace(distance=2 * prefetch.distance)
         elif not problem.rounds:
             prefetch = prefetch._replace(distance=max(prefetch.distance // 2, STREAM_AHEAD))
     if (strips := ceil_divide(rows, micro.rows)) > 1:
